@@ -104,7 +104,7 @@ def test_any_shape_and_format_matches_and_stays_inside_its_output(device, on_gpu
     guards.assert_intact()
 
 
-@pytest.mark.parametrize("heads", [16, 128])
+@pytest.mark.parametrize("heads", [16, 32, 128])
 @pytest.mark.parametrize("scaling", [None, SCALINGS[2]])
 def test_uneven_batches_that_give_blocks_many_items(device, on_gpu, heads, scaling):
     kv_lens = torch.randint(0, 700 if on_gpu else 40, (400 if on_gpu else 10,)).tolist()

@@ -26,7 +26,7 @@ SCALINGS = [None, None, (OCP, "static", 0), (OCP, "e8m0", 32), (FNUZ, "fp32", 64
 
 @pytest.mark.quick
 @pytest.mark.parametrize("layout", FLASHMLA_LAYOUTS)
-@pytest.mark.parametrize("heads", [8, 80])
+@pytest.mark.parametrize("heads", [8, 24, 80])
 def test_flashmla_layouts_with_a_second_cache_and_sinks(device, layout, heads):
     options = {"heads": heads, "ragged": True, **FLASHMLA_LAYOUTS[layout]}
     a, second = (sparse_arguments(device, 2, entries, **options) for entries in (70, 300))

@@ -42,7 +42,7 @@ PlanParams planning(const Call& call, Requests requests, const Settings& s,
     int size = kMaxGangSize;
     while (s.kv_heads % size) --size;
     const int gangs = units * crews / size;
-    shape = {tokens_each * group, kNarrowKeys, size, std::clamp(gangs, 1, kMaxGangs)};
+    shape = {tokens_each * group, kNarrowKeys, size, std::clamp(gangs, 1, kMaxGangs), true};
   }
   requests.heads = FastDiv::by(shape.gang_size * group);
   requests.head_sets = s.kv_heads / shape.gang_size;

@@ -4,17 +4,18 @@
 
 namespace aiter_like {
 
-MLATile mla_tile(bool is_narrow) { return tile_of<PagedKeys>(is_narrow); }
+MLATile mla_tile(int64_t rows) { return tile_of<PagedKeys>(rows); }
 void launch(const PlanParams& p, const Stream& stream) { Plan::launch(p, stream); }
 void launch(const MergeSplitsParams& p, const Stream& stream) { MergeSplits::launch(p, stream); }
 
 void launch(const MLAParams& p, const Stream& stream) {
 #if AL_HOPPER_KERNELS
-  const bool is_narrow = p.schedule.shape.is_narrow();
-  if (is_narrow ? !p.has_fp8 : BoxedMLA<bf16>::suits(p)) {
+  const ScheduleShape& shape = p.schedule.shape;
+  if (shape.is_narrow ? !p.has_fp8 : BoxedMLA<bf16>::suits(p)) {
     return with_16bit_type(p.dtype, [&]<class X>(X) {
-      is_narrow ? launch_mla_kernel<TransposedMLA<X, PagedKeys, false>>(p, stream)
-                : launch_mla_kernel<BoxedMLA<X>>(p, stream);
+      if (!shape.is_narrow) return launch_mla_kernel<BoxedMLA<X>>(p, stream);
+      shape.tile_rows == 16 ? launch_mla_kernel<PlainMLA<X, 16>>(p, stream)
+                            : launch_mla_kernel<PlainMLA<X, 32>>(p, stream);
     });
   }
 #endif

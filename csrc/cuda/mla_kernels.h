@@ -13,7 +13,13 @@ namespace aiter_like {
 
 #if AL_HOPPER_KERNELS
 template <class X, class Keys>
-using NarrowMLA = TransposedMLA<X, Keys>;
+using NarrowMLA = TransposedMLA<X, Keys, 16>;
+
+template <class X, class Keys>
+using MiddleMLA = TransposedMLA<X, Keys, 32>;
+
+template <class X, int kRows>
+using PlainMLA = TransposedMLA<X, PagedKeys, kRows, false>;
 
 template <class X, class Keys>
 using WideMLA = GatheredMLA<X, Keys>;
@@ -23,6 +29,9 @@ using NarrowMLA = TiledMLA<X, Keys, 1, 4, 2>;
 
 template <class X, class Keys>
 using WideMLA = TiledMLA<X, Keys, 2, 4, 1>;
+
+template <class X, class Keys>
+using MiddleMLA = WideMLA<X, Keys>;
 #endif
 
 }  // namespace aiter_like

@@ -5,7 +5,7 @@
 
 namespace aiter_like {
 
-MLATile mla_tile(bool is_narrow) { return tile_of<SlotKeys>(is_narrow); }
+MLATile mla_tile(int64_t rows) { return tile_of<SlotKeys>(rows); }
 void launch(const PlanParams& p, const Stream& stream) { Plan::launch(p, stream); }
 void launch(const SparseMLAParams& p, const Stream& stream) { launch_mla<SlotKeys>(p, stream); }
 void launch(const MergeSplitsParams& p, const Stream& stream) { MergeSplits::launch(p, stream); }

@@ -4,7 +4,7 @@
 
 namespace aiter_like {
 
-MLATile mla_tile(bool is_narrow) { return tile_of<PagedKeys>(is_narrow); }
+MLATile mla_tile(int64_t rows) { return tile_of<PagedKeys>(rows); }
 void launch(const PlanParams& p, const Stream& stream) { Plan::launch(p, stream); }
 void launch(const MLAParams& p, const Stream& stream) { launch_mla<PagedKeys>(p, stream); }
 void launch(const MergeSplitsParams& p, const Stream& stream) { MergeSplits::launch(p, stream); }

@@ -12,4 +12,7 @@ using NarrowMLA = TiledMLA<X, Keys, 1, 4, AL_ARCH == 942 ? 1 : 2, WaveMatrix<X, 
 template <class X, class Keys>
 using WideMLA = TiledMLA<X, Keys, 4, 2, 1, WaveMatrix<X, 4>>;
 
+template <class X, class Keys>
+using MiddleMLA = WideMLA<X, Keys>;
+
 }  // namespace aiter_like

@@ -115,6 +115,12 @@ AL_DEVICE void stmatrix(uint32_t row, const Array<uint32_t, 4>& r) {
                : "memory");
 }
 
+AL_DEVICE void stmatrix_transposed(uint32_t row, const Array<uint32_t, 4>& r) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+               : "memory");
+}
+
 // Between ordinary writes to shared memory and a wgmma that reads them.
 AL_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -140,8 +146,9 @@ AL_DEVICE void wgmma_wait() {
 #define AL_D4(j) "+f"(d[0][2 * (j)]), "+f"(d[0][2 * (j) + 1]), "+f"(d[1][2 * (j)]), "+f"(d[1][2 * (j) + 1])
 #define AL_D32(j) AL_D4(j), AL_D4(j + 1), AL_D4(j + 2), AL_D4(j + 3), \
                   AL_D4(j + 4), AL_D4(j + 5), AL_D4(j + 6), AL_D4(j + 7)
-#define AL_R32 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+#define AL_R8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define AL_R16 AL_R8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define AL_R32 AL_R16 ", " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define AL_R64 AL_R32 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
@@ -172,14 +179,17 @@ AL_DEVICE void wgmma_wait() {
                  "%" #i0 ", %" #i1 ", p, 1, 1, 0, " #by_rows "; }"                                 \
                  : d_operands : "l"(a), "l"(b), "r"(uint32_t{add}));                               \
   }
-// The same for 16 columns. In `wgmma_by_columns`, a row of a in shared memory is one term.
-#define AL_WGMMA_16(name, by_columns, X, type)                                                 \
-  AL_DEVICE void name(X, Accumulator<16>& d, uint64_t a, uint64_t b, bool add = true) {        \
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %10, 0;"                                      \
-                 "wgmma.mma_async.sync.aligned.m64n16k16.f32." type "." type                   \
-                 " {%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, p, 1, 1, " #by_columns ", 0; }"   \
-                 : AL_D4(0), AL_D4(1) : "l"(a), "l"(b), "r"(uint32_t{add}));                   \
+// The same for few columns. In `wgmma_by_columns`, a row of a in shared memory is one term.
+#define AL_WGMMA_FEW(name, by_columns, X, type, n, d_text, i0, i1, i2, ...)                        \
+  AL_DEVICE void name(X, Accumulator<n>& d, uint64_t a, uint64_t b, bool add = true) {             \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #i2 ", 0;"                                     \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" d_text "}, " \
+                 "%" #i0 ", %" #i1 ", p, 1, 1, " #by_columns ", 0; }"                              \
+                 : __VA_ARGS__ : "l"(a), "l"(b), "r"(uint32_t{add}));                              \
   }
+#define AL_WGMMA_NARROW(name, by_columns, X, type)                                   \
+  AL_WGMMA_FEW(name, by_columns, X, type, 16, AL_R8, 8, 9, 10, AL_D4(0), AL_D4(1))   \
+  AL_WGMMA_FEW(name, by_columns, X, type, 32, AL_R16, 16, 17, 18, AL_D4(0), AL_D4(1), AL_D4(2), AL_D4(3))
 #define AL_WGMMA_WIDTHS(name, by_rows, X, type)                                    \
   AL_WGMMA(name, by_rows, X, type, 64, AL_R32, AL_D32(0), 32, 33, 34, 35, 36, 37)  \
   AL_WGMMA(name, by_rows, X, type, 128, AL_R64, AL_D64, 64, 65, 66, 67, 68, 69)    \
@@ -189,11 +199,12 @@ AL_WGMMA_WIDTHS(wgmma, 0, bf16, "bf16")
 AL_WGMMA_WIDTHS(wgmma, 0, fp16, "f16")
 AL_WGMMA_WIDTHS(wgmma_by_rows, 1, bf16, "bf16")
 AL_WGMMA_WIDTHS(wgmma_by_rows, 1, fp16, "f16")
-AL_WGMMA_16(wgmma, 0, bf16, "bf16")
-AL_WGMMA_16(wgmma, 0, fp16, "f16")
-AL_WGMMA_16(wgmma_by_columns, 1, bf16, "bf16")
-AL_WGMMA_16(wgmma_by_columns, 1, fp16, "f16")
-#undef AL_WGMMA_16
+AL_WGMMA_NARROW(wgmma, 0, bf16, "bf16")
+AL_WGMMA_NARROW(wgmma, 0, fp16, "f16")
+AL_WGMMA_NARROW(wgmma_by_columns, 1, bf16, "bf16")
+AL_WGMMA_NARROW(wgmma_by_columns, 1, fp16, "f16")
+#undef AL_WGMMA_NARROW
+#undef AL_WGMMA_FEW
 #undef AL_WGMMA_WIDTHS
 #undef AL_WGMMA
 #undef AL_D128
@@ -201,6 +212,8 @@ AL_WGMMA_16(wgmma_by_columns, 1, fp16, "f16")
 #undef AL_R64
 #undef AL_R128
 #undef AL_R32
+#undef AL_R16
+#undef AL_R8
 #undef AL_D32
 #undef AL_D4
 

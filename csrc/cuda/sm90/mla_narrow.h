@@ -1,8 +1,8 @@
-// MLA for up to 16 rows. wgmma takes 64 rows but as few columns as wanted, so both products are
+// MLA for 16 or 32 rows. wgmma takes 64 rows but as few columns as wanted, so both products are
 // transposed:
 //
-//   scores [64 keys, 16 rows]     = keys x queries
-//   output [512 columns, 16 rows] = values x weights
+//   scores [64 keys, rows]     = keys x queries
+//   output [512 columns, rows] = values x weights
 //
 // One warpgroup does all that. Another loads (mla_loader.h), or with kTakesCodes two. Bound by
 // memory, and a small batch by latency.
@@ -12,44 +12,38 @@
 
 namespace aiter_like {
 
-template <class X, class Keys, bool kTakesCodes = true>
+template <class X, class Keys, int kRows, bool kTakesCodes = true>
 struct TransposedMLA {
   using Params = typename Keys::Params;
   using Stage = MLAStage;
   using Layout = AccumulatorLayout;
 
-  static constexpr int kRows = kMLANarrowRows, kLaneRows = kRows / 4;
+  static constexpr int kLaneRows = kRows / 4, kRowSteps = kRows / 16;
   static constexpr int kLoaders = kTakesCodes ? 2 : 1, kThreads = (1 + kLoaders) * kWarpgroup;
   static constexpr int kMinBlocks = kTakesCodes ? 1 : 2;  // leaves the merge registers to wait in
+  static constexpr int kLoaderRegisters = kTakesCodes ? 136 : 56;  // beside 32 rows
+  static constexpr int kAttentionRegisters = kTakesCodes ? 232 : 200;
   static constexpr bool kStartsEarly = true;
   // A tile may start at any key, so the schedule can cut more finely than by whole tiles.
-  static constexpr MLATile kTile{kRows, 32, 1};
+  static constexpr MLATile kTile{
+      .rows = kRows, .keys = 32, .blocks_per_unit = 1, .is_narrow = true};
   static constexpr int kQueryStage = LoadedStages::kQueryStage, kValuePanels = Stage::kLastPanel;
 
-  struct Totals {
-    alignas(16) float sums[kRows][kWaveSize];
-    float bases[kRows];
-  };
-
   struct Shared : LoadedStages {
-    Packed<uint8_t, 4> must_move[kKeyStages];  // from each warp
-    Totals totals;
+    Packed<uint8_t, 4> must_move;      // from each warp
+    alignas(16) float sums[kRows][4];  // likewise
+    float bases[kRows];
+    Tile tile;  // these two wait for the end of an item
+    X* destinations[kRows];
   };
 
-  // The queries fill a quarter of each of their panels. These lie in the rest.
-  struct Output {
-    float values[kRows][Panel::kColumns + 4];  // padded to spread over the banks
-  };
-  struct Exchange {
-    char weights[LoadedStages::kKeyStages][kRows * Panel::kRowBytes];  // each as a panel starts
-    Packed<float, kLaneRows> tops[4][kWaveSize];
-  };
+  // The queries leave half or more of each of their panels spare. The first panel holds a tile's
+  // weights there, and the last the warps' maxima. In the end, the results pass through.
+  using Tops = Packed<float, kLaneRows>[4][kWaveSize];
+  static_assert(2 * kRows <= Panel::kRows && sizeof(Tops) <= Panel::kBytes / 2);
 
-  template <class T>
-  static AL_DEVICE T& spare(Shared& shared, int panel) {
-    static_assert(sizeof(T) <= (Panel::kRows - kRows) * Panel::kRowBytes);
-    return *reinterpret_cast<T*>(shared.stages[kQueryStage].panels[panel].bytes +
-                                 kRows * Panel::kRowBytes);
+  static AL_DEVICE char* spare(Shared& shared, int panel) {
+    return shared.stages[kQueryStage].panels[panel].bytes + Panel::kBytes / 2;
   }
 
   static void launch(const Params& p, const Stream& stream) {
@@ -68,96 +62,101 @@ struct TransposedMLA {
     }
   };
 
-  // While it is stored, eight neighbours do.
-  struct StoreLanes {
-    template <class Op>
-    static AL_DEVICE float row_reduce(float value, Op op) {
-      return team_reduce<8>(value, op);
-    }
+  // When it is finished, one lane has all of it.
+  struct OneLane {
+    static AL_DEVICE float row_reduce(float value, auto) { return value; }
   };
+
+  // Rounds a product's results, and turns them back into the rows of a panel.
+  template <class T>
+  static AL_DEVICE void transpose(const ptx::Accumulator<kRows>& results, char* rows) {
+    const uint32_t mine =
+        Panel::offset(lane_id() / 16 * 8 + lane_id() % 8, wave_id() * 2 + lane_id() / 8 % 2);
+    AL_UNROLL
+    for (int step = 0; step < kRowSteps; ++step) {
+      ptx::stmatrix_transposed(ptx::shared_address(rows) + mine + step * 16 * Panel::kRowBytes,
+                               to_operand<T>(results, step));
+    }
+  }
 
   // One work item.
   struct Attention {
     Array<ptx::Accumulator<kRows>, kValuePanels> output{};
     Array<OnlineSoftmax<ScoreLanes>, kLaneRows> softmax;
     Array<typename Keys::RowWatcher, kLaneRows> watchers;
-    Array<int, kLaneRows> seen;  // keys from the next tile's first to the row's causal limit
+    int seen_by_all;  // keys from the next tile's first to the first row's causal limit
 
     static AL_DEVICE int row(int i) { return Layout::lane_column() + Layout::column(i); }
-    // This lane's two keys of a tile, and its two columns of a panel.
+    // This lane's two keys of a tile.
     static AL_DEVICE int line(int r) { return wave_id() * Layout::kRows + Layout::row(r); }
 
-    AL_DEVICE Attention(const Params& p, const Tile& tile) {
-      AL_UNROLL
-      for (int i = 0; i < kLaneRows; ++i)
-        seen[i] = tile.visible_end(p.requests, row(i)) - tile.key_begin;
-    }
+    AL_DEVICE Attention(const Params& p, const Tile& tile)
+        : seen_by_all(uniform(tile.visible_end(p.requests, 0) - tile.key_begin)) {}
 
     using Scores = Array<Floats<2>, kLaneRows>;
 
-    AL_DEVICE Scores mask(const ptx::Accumulator<kRows>& products, uint64_t exists) {
+    AL_DEVICE Scores mask(const Params& p, int item, const ptx::Accumulator<kRows>& products,
+                          uint64_t exists) {
       Scores scores;
       AL_UNROLL
-      for (int i = 0; i < kLaneRows; ++i) {
+      for (int i = 0; i < 2 * kLaneRows; ++i)
+        scores[i / 2][i % 2] = exists >> line(i % 2) & 1 ? products[i % 2][i / 2] : -kInfinity;
+      if (seen_by_all < Stage::kRows && exists >> max(seen_by_all, 0)) [[unlikely]] {
+        const Tile tile = Tile::read(p.schedule, p.requests.heads, item);
+        const int ahead = seen_by_all - tile.visible_end(p.requests, 0);
         AL_UNROLL
-        for (int r = 0; r < 2; ++r) {
-          const bool is_visible = (exists >> line(r) & 1) & (line(r) < seen[i]);
-          scores[i][r] = is_visible ? products[r][i] : -kInfinity;
+        for (int i = 0; i < 2 * kLaneRows; ++i) {
+          if (line(i % 2) >= tile.visible_end(p.requests, row(i / 2)) + ahead)
+            scores[i / 2][i % 2] = -kInfinity;
         }
-        seen[i] -= Stage::kRows;
-        watchers[i].see(scores[i]);
       }
+      seen_by_all -= Stage::kRows;
+      AL_UNROLL
+      for (int i = 0; i < kLaneRows; ++i) watchers[i].see(scores[i]);
       return scores;
     }
 
-    static AL_DEVICE void publish(const Scores& weights, char* to) {
-      AL_UNROLL
-      for (int i = 0; i < 2 * kLaneRows; ++i) {
-        char* const chunk = to + Panel::offset(row(i / 2), line(i % 2) / 8);
-        reinterpret_cast<X*>(chunk)[line(i % 2) % 8] = narrow<X>(weights[i / 2][i % 2]);
-      }
-      ptx::fence_async_proxy();
-      sync_warpgroup();
-    }
-
     // Most tiles leave every base where it is, and then the warps need not compare their maxima.
-    // Returns whether that was so.
-    AL_DEVICE bool weigh_quickly(Scores scores, float scale, char* weights,
-                                 Packed<uint8_t, 4>& votes) {
-      auto tried = softmax;
-      bool must_move = false;
+    AL_DEVICE bool must_move(const Scores& scores, float scale, Packed<uint8_t, 4>& votes) const {
+      bool mine = false;
       AL_UNROLL
-      for (int i = 0; i < kLaneRows; ++i) {
-        must_move |= tried[i].must_move(largest(scores[i]), scale);
-        tried[i].weigh(scores[i], scale);
-      }
-      must_move = ballot(must_move);
-      if (lane_id() == 0) reinterpret_cast<uint8_t*>(&votes)[wave_id()] = must_move;
-      publish(scores, weights);
-      if (uniform(votes.word[0])) return false;
-      softmax = tried;
-      return true;
+      for (int i = 0; i < kLaneRows; ++i) mine |= softmax[i].must_move(largest(scores[i]), scale);
+      mine = ballot(mine);
+      if (lane_id() == 0) reinterpret_cast<uint8_t*>(&votes)[wave_id()] = mine;
+      sync_warpgroup();
+      return uniform(votes.word[0]);
     }
 
-    AL_DEVICE void weigh(Scores scores, float scale, char* weights, Exchange& exchange) {
+    AL_DEVICE void move_bases(const Scores& scores, float scale, Tops& exchange) {
       Floats<kLaneRows> tops, factors;
       AL_UNROLL
       for (int i = 0; i < kLaneRows; ++i) tops[i] = largest(scores[i]);
-      exchange.tops[wave_id()][lane_id()] = narrow<float>(tops);
+      exchange[wave_id()][lane_id()] = narrow<float>(tops);
       sync_warpgroup();
       AL_UNROLL
       for (int warp = 0; warp < 4; ++warp) {
         const Floats<kLaneRows> theirs =
-            widen(load<kLaneRows>(reinterpret_cast<const float*>(&exchange.tops[warp][lane_id()])));
+            widen(load<kLaneRows>(reinterpret_cast<const float*>(&exchange[warp][lane_id()])));
         AL_UNROLL
         for (int i = 0; i < kLaneRows; ++i) tops[i] = fmaxf(tops[i], theirs[i]);
       }
       AL_UNROLL
-      for (int i = 0; i < kLaneRows; ++i) factors[i] = softmax[i].update(scores[i], scale, tops[i]);
+      for (int i = 0; i < kLaneRows; ++i) factors[i] = softmax[i].follow(tops[i], scale);
       AL_UNROLL
       for (int i = 0; i < kValuePanels; ++i)
         output[i] = {output[i][0] * factors, output[i][1] * factors};
-      publish(scores, weights);
+    }
+
+    AL_DEVICE void publish_weights(Scores scores, float scale, char* to) {
+      ptx::Accumulator<kRows> weights;
+      AL_UNROLL
+      for (int i = 0; i < kLaneRows; ++i) {
+        softmax[i].weigh(scores[i], scale);
+        weights[0][i] = scores[i][0], weights[1][i] = scores[i][1];
+      }
+      transpose<X>(weights, to);
+      ptx::fence_async_proxy();
+      sync_warpgroup();
     }
 
     AL_DEVICE void add_values(const Stage& stage, const char* published) {
@@ -184,55 +183,71 @@ struct TransposedMLA {
       for (int i = 0; i < kValuePanels; ++i) ptx::pin(output[i]);
     }
 
-    // Turns the results back into rows, in shared memory.
-    AL_DEVICE void transpose(const Params& p, const Tile& tile, Shared& shared) const {
+    // Stores each row's lse, and leaves its normalised results in shared memory.
+    AL_DEVICE void finish(const Params& p, Shared& shared) const {
+      const Tile tile = shared.tile;
       AL_UNROLL
       for (int i = 0; i < kLaneRows; ++i) {
-        shared.totals.sums[row(i)][threadIdx.x / 4] = softmax[i].sum;
-        if (threadIdx.x < 4) shared.totals.bases[row(i)] = softmax[i].base;
-        AL_UNROLL
-        for (int j = 0; j < 2 * kValuePanels; ++j)
-          spare<Output>(shared, j / 2).values[row(i)][line(j % 2)] = output[j / 2][j % 2][i];
+        const float total = ScoreLanes::row_reduce(softmax[i].sum, Sum{});
+        if (lane_id() < 4) shared.sums[row(i)][wave_id()] = total;
+        if (threadIdx.x < 4) shared.bases[row(i)] = softmax[i].base;
       }
       AL_UNROLL
       for (int i = 0; i < kLaneRows; ++i)
         watchers[i].template finish<ScoreLanes>(p, tile, row(i), lane_id() < 4);
       sync_warpgroup();
+      const int mine = lane_id() % kRows;
+      const OnlineSoftmax<OneLane> whole{shared.bases[mine],
+                                         sum(widen(load<4>(shared.sums[mine])))};
+      const float factor =
+          tile.finish_row(p.output, p.schedule.shape, mine, whole, p.sm_scale, threadIdx.x < kRows);
+      Floats<kLaneRows> factors;
+      AL_UNROLL
+      for (int i = 0; i < kLaneRows; ++i) factors[i] = shuffle(factor, row(i));
+      const auto round_to = [&]<class T>(T) {
+        AL_UNROLL
+        for (int i = 0; i < kValuePanels; ++i)
+          transpose<T>({output[i][0] * factors, output[i][1] * factors}, spare(shared, i));
+      };
+      if constexpr (kTakesCodes) {  // only then may the output have another type
+        p.output.out.dtype == DType::kBF16 ? round_to(bf16{}) : round_to(fp16{});
+      } else {
+        round_to(X{});
+      }
+      sync_warpgroup();
     }
   };
 
-  static AL_DEVICE void store_rows(const Params& p, const Tile& tile, X* to, Shared& shared) {
-    const int row = threadIdx.x / 8, part = threadIdx.x % 8;
-    const OnlineSoftmax<StoreLanes> softmax{
-        shared.totals.bases[row], sum(widen(load<4>(&shared.totals.sums[row][part * 4])))};
-    Array<Floats<8>, kValuePanels> values;
+  // Eight neighbouring lanes store a row.
+  static AL_DEVICE void store_rows(const Params& p, Shared& shared) {
+    const int part = threadIdx.x % 8;
     AL_UNROLL
-    for (int i = 0; i < kValuePanels; ++i)
-      values[i] = widen(load<8>(&spare<Output>(shared, i).values[row][part * 8]));
-    const float factor =
-        tile.finish_row(p.output, p.schedule.shape, row, softmax, p.sm_scale, part == 0);
-    Array<Packed<X, 8>, kValuePanels> runs;
-    const auto round_to = [&]<class T>(T) {
+    for (int step = 0; step < kRowSteps; ++step) {
+      const int row = step * 16 + threadIdx.x / 8;
+      X* const to = shared.destinations[row];
+      Array<Packed<X, 8>, kValuePanels> runs;
       AL_UNROLL
       for (int i = 0; i < kValuePanels; ++i)
-        runs[i] = bit_cast<Packed<X, 8>>(narrow<T>(values[i] * factor));
-    };
-    p.output.out.dtype == DType::kBF16 ? round_to(bf16{}) : round_to(fp16{});
-    const int columns = to ? p.output.width - part * 8 : 0;
-    AL_UNROLL
-    for (int i = 0; i < kValuePanels; ++i) {
-      if (i * Panel::kColumns < columns) store(to + i * Panel::kColumns + part * 8, runs[i]);
+        runs[i] = load<8>(reinterpret_cast<const X*>(spare(shared, i) + Panel::offset(row, part)));
+      const int columns = to ? p.output.width - part * 8 : 0;
+      AL_UNROLL
+      for (int i = 0; i < kValuePanels; ++i) {
+        if (i * Panel::kColumns < columns) store(to + i * Panel::kColumns + part * 8, runs[i]);
+      }
     }
     sync_warpgroup();
   }
 
   static AL_DEVICE void attend(const Params& p, Shared& shared) {
-    Exchange& exchange = spare<Exchange>(shared, kValuePanels);
+    Tops& exchange = *reinterpret_cast<Tops*>(spare(shared, kValuePanels));
     Ring<LoadedStages::kKeyStages> ring;
     uint32_t query_parity = 0;
-    for_each_tile(p, [&](const Tile& tile, int) {
+    for_each_tile(p, [&](const Tile& tile, int item) {
       Attention attention(p, tile);
-      void* const to = tile.destination(p.output, p.schedule.shape, threadIdx.x / 8);
+      if (threadIdx.x == 0) shared.tile = tile;
+      if (const int row = threadIdx.x; row < kRows)
+        shared.destinations[row] =
+            static_cast<X*>(tile.destination(p.output, p.schedule.shape, row));
       shared.notes[kQueryStage].loaded.wait(query_parity);
       query_parity ^= 1;
       bool is_first = true;
@@ -245,18 +260,17 @@ struct TransposedMLA {
         ptx::Accumulator<kRows> products;
         multiply_stages<X>(products, stage, shared.stages[kQueryStage], row_width(p));
         arrive(shared.freed[kQueryStage], left == 0);
-        const auto scores = attention.mask(products, exists);
+        const auto scores = attention.mask(p, item, products, exists);
         const float scale = p.sm_scale * kLog2E;
-        char* const weights = exchange.weights[ring.stage];
-        if (is_first ||
-            !attention.weigh_quickly(scores, scale, weights, shared.must_move[ring.stage]))
-          attention.weigh(scores, scale, weights, exchange);
-        attention.add_values(stage, weights);
+        if (is_first || attention.must_move(scores, scale, shared.must_move))
+          attention.move_bases(scores, scale, exchange);
+        attention.publish_weights(scores, scale, spare(shared, 0));
+        attention.add_values(stage, spare(shared, 0));
         arrive(shared.freed[ring.stage]);
         span.end(p.profiler, Profiler::kCompute, threadIdx.x == 0);
       }
-      attention.transpose(p, tile, shared);
-      store_rows(p, tile, static_cast<X*>(to), shared);
+      attention.finish(p, shared);
+      store_rows(p, shared);
     });
   }
 
@@ -265,9 +279,11 @@ struct TransposedMLA {
     shared.prepare(row_width(p), kWarpgroup);
     const int role = uniform(threadIdx.x / kWarpgroup);
     if (role > 0) [[likely]] {
+      if constexpr (kRows > 16) ptx::release_registers<kLoaderRegisters>();
       await_kernel_before();
       RowLoader<X, Keys, kRows, kLoaders, kTakesCodes>(p, shared, role - 1).run();
     } else {
+      if constexpr (kRows > 16) ptx::claim_registers<kAttentionRegisters>();
       await_kernel_before();
       attend(p, shared);
     }

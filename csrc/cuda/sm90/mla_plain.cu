@@ -5,6 +5,6 @@
 namespace aiter_like {
 
 AL_MLA_KERNEL(BoxedMLA<AL_INSTANCE>)
-AL_MLA_KERNEL(TransposedMLA<AL_INSTANCE, PagedKeys, false>)
+AL_MLA_KERNEL(PlainMLA<AL_INSTANCE, 16>)
 
 }  // namespace aiter_like

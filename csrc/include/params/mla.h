@@ -48,12 +48,12 @@ struct MLAParams {
 struct MLATile {
   int rows, keys;
   int blocks_per_unit;  // resident on one compute unit
+  bool is_narrow = rows <= 16;
 };
 
-constexpr int kMLANarrowRows = 16;
 constexpr int kMLAMostTileKeys = 64;  // every kernel's number of keys divides this
 
-MLATile mla_tile(bool is_narrow);
+MLATile mla_tile(int64_t rows);  // of the kernel that best serves so many rows for a request
 void launch(const MLAParams& params, const Stream& stream);
 
 }  // namespace aiter_like

@@ -48,10 +48,11 @@ struct alignas(16) MergeSummary {
 struct ScheduleShape {
   int tile_rows, tile_keys;
   int gang_size, gangs;
-  int fixed_parts = 1;                    // the most, in a batch-invariant schedule
+  bool is_narrow =
+      false;            // a partial result costs little, and the merge can wait beside the kernel
+  int fixed_parts = 1;  // the most, in a batch-invariant schedule
   int part_rows = tile_rows * gang_size;  // from one partial result to the next
 
-  AL_HOST_DEVICE bool is_narrow() const { return tile_rows <= 16; }
   AL_HOST_DEVICE int unit_rows() const { return tile_rows * gang_size; }
   AL_HOST_DEVICE int blocks() const { return gangs * gang_size; }
   int partials(int batch) const {  // otherwise, only a gang's two ends are split

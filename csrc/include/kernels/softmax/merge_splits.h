@@ -58,7 +58,7 @@ struct MergeSplits {
                         ceil_log2(ceil_div(p.output.width, kColumns))};
     // Two blocks can wait beside a narrow kernel. After a wide one, whichever compute units come
     // free first take all that they can hold, so only a full grid is spread evenly.
-    const int per_unit = p.schedule.shape.is_narrow() ? 2 : kMinBlocks;
+    const int per_unit = p.schedule.shape.is_narrow ? 2 : kMinBlocks;
     launch_kernel<MergeSplits>({stream.compute_units * per_unit}, params, stream);
   }
 

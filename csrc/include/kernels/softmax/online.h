@@ -28,12 +28,13 @@ struct OnlineSoftmax {
   // Turns unscaled scores into weights. Returns the factor for everything accumulated so far.
   template <int kCount>
   AL_DEVICE float update(Floats<kCount>& scores, float scale_log2) {
-    return update(scores, scale_log2, largest(scores));
+    const float factor = follow(largest(scores), scale_log2);
+    weigh(scores, scale_log2);
+    return factor;
   }
 
-  // The same, for a row that several waves share. `top` stands for their scores too.
-  template <int kCount>
-  AL_DEVICE float update(Floats<kCount>& scores, float scale_log2, float top) {
+  // Moves `base` if the scores that are to come require it, and returns that factor.
+  AL_DEVICE float follow(float top, float scale_log2) {
     top = Layout::row_reduce(top, Max{});
     float factor = 1;
     if (must_move(top, scale_log2)) {
@@ -41,7 +42,6 @@ struct OnlineSoftmax {
       base = top;
     }
     sum *= factor;
-    weigh(scores, scale_log2);
     return factor;
   }
 

@@ -186,7 +186,7 @@ struct Plan {
   static AL_DEVICE int64_t align(const PlanParams& p, Line& line, int64_t share, Shared& shared) {
     const int gangs = p.schedule.shape.gangs, unit = threadIdx.x;
     if (!p.may_split || line.units < 2 || line.units > gangs / 4) return share;
-    const bool are_parts_cheap = p.schedule.shape.is_narrow();  // else one costs more than a tile
+    const bool are_parts_cheap = p.schedule.shape.is_narrow;  // else one costs more than a tile
     const uint32_t longer = share, shorter = max(longer - are_parts_cheap, 1u);
     const uint32_t tiles =
         unit < line.units ? max(int(line.start[unit + 1] - line.start[unit]) - kUnitCost, 1) : 0;

@@ -116,15 +116,23 @@ inline void hold_for_copies(uint32_t) { wait_for_copies<-1>(); }
 
 inline void prefetch_to_l2(const void*) {}
 
-inline void stmatrix(uint32_t row, const Array<uint32_t, 4>& words) {
+template <bool kTransposed>
+void store_matrices(uint32_t row, const Array<uint32_t, 4>& words) {
   MatrixMove mine{row, words};
   sim::wave_instruction("stmatrix", mine, [](MatrixMove* const* lanes) {
     for (int l = 0; l < 32; ++l) {
-      for (int tile = 0; tile < 4; ++tile) {
-        std::memcpy(lanes[8 * tile + l / 4]->values() + l % 4 * 2, &lanes[l]->words[tile], 4);
+      for (int i = 0; i < 8; ++i) {
+        const int tile = i / 2, r = l / 4, c = l % 4 * 2 + i % 2;
+        lanes[8 * tile + (kTransposed ? c : r)]->values()[kTransposed ? r : c] =
+            lanes[l]->words[tile] >> i % 2 * 16;
       }
     }
   });
+}
+
+inline void stmatrix(uint32_t row, const Array<uint32_t, 4>& r) { store_matrices<false>(row, r); }
+inline void stmatrix_transposed(uint32_t row, const Array<uint32_t, 4>& r) {
+  store_matrices<true>(row, r);
 }
 
 template <int kColumns>
@@ -190,10 +198,10 @@ void wgmma_by_rows(auto x, auto& d, const auto& a, uint64_t b, bool add = true) 
   wgmma<true>(x, d, a, b, add);
 }
 
-template <class X>
-void wgmma_by_columns(X, Accumulator<16>& d, uint64_t a, uint64_t b, bool add = true) {
+template <class X, int kCount>
+void wgmma_by_columns(X, Array<Floats<kCount>, 2>& d, uint64_t a, uint64_t b, bool add = true) {
   if (!add) d = {};
-  warpgroup_product<X, 16, false, true>(d, nullptr, a, b);
+  warpgroup_product<X, 4 * kCount, false, true>(d, nullptr, a, b);
 }
 
 }  // namespace aiter_like::ptx

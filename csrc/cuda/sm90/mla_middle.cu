@@ -1,0 +1,9 @@
+// AL_INSTANCES: bf16 fp16
+#include "kernels/mla/dispatch.h"
+
+namespace aiter_like {
+
+AL_MLA_KERNEL(MiddleMLA<AL_INSTANCE, PagedKeys>)
+AL_MLA_KERNEL(PlainMLA<AL_INSTANCE, 32>)
+
+}  // namespace aiter_like
