@@ -1,6 +1,7 @@
 """One suite serves every back end: tests take `device`, which is the best one present."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,33 @@ def nccl_group(device, tmp_path, monkeypatch):
     dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
     yield dist.group.WORLD
     dist.destroy_process_group()
+
+
+def _with_idle_tokens(op):
+    """Adds tokens that belong to no request, until the batch no longer looks like decode."""
+
+    def padded(q, *args, qo_indptr=None, out=None, rope=None, **options):
+        tokens = len(q)
+        if qo_indptr is None:
+            qo_indptr = torch.arange(tokens + 1, device=q.device)
+        total = tokens + 17 + ((tokens + 17) % (len(qo_indptr) - 1) == 0)
+        again = torch.arange(total, device=q.device) % tokens
+        if rope and rope.q_positions is not None:
+            rope = replace(rope, q_positions=rope.q_positions[again])
+        out = None if out is None else out[again]
+        result = op(q[again], *args, qo_indptr=qo_indptr, out=out, rope=rope, **options)
+        return [x[:tokens] for x in result] if isinstance(result, tuple) else result[:tokens]
+
+    return padded
+
+
+@pytest.fixture(params=["narrow", "invariant", "wide"])
+def batch_invariant(request, monkeypatch):
+    """Sends a test's few queries down each road of paged and ragged attention."""
+    if request.param == "wide":
+        for name in ("paged_attention", "ragged_attention"):
+            monkeypatch.setattr(aiter_like, name, _with_idle_tokens(getattr(aiter_like, name)))
+    return request.param == "invariant"
 
 
 @pytest.fixture(autouse=True)

@@ -28,9 +28,6 @@ OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 SIMULATED_VARIANTS = [(torch.bfloat16, 128), (torch.float16, 64), (torch.bfloat16, 192),
                       (torch.bfloat16, 256)]  # fmt: skip
 
-# A batch-invariant call always takes the wide kernel, and other decode calls the narrow one.
-either_kernel = pytest.mark.parametrize("batch_invariant", [False, True], ids=["narrow", "wide"])
-
 
 def with_values(device, values, q_lens=None, **options):
     """Zero queries, so that an output is the mean of what it sees. `values` has a list for each
@@ -136,7 +133,6 @@ def test_uneven_batches_that_give_blocks_many_items(device, on_gpu, prefills, wi
     run_and_check_attention(a)
 
 
-@either_kernel
 @pytest.mark.parametrize("is_explicit", [False, True])
 @pytest.mark.parametrize("cache_dtype", [None, OCP])
 def test_rope_equals_rotating_beforehand(device, batch_invariant, is_explicit, cache_dtype):
@@ -157,7 +153,6 @@ def test_rope_equals_rotating_beforehand(device, batch_invariant, is_explicit, c
     assert_attention_matches(run_attention(a | {"rope": rope}), expected)
 
 
-@either_kernel
 def test_tiles_that_a_mask_hides_are_never_read(device, batch_invariant):
     a = attention_arguments(device, [3200], [2], page_size=32, batch_invariant=batch_invariant)
     shown = torch.zeros(100, dtype=torch.bool, device=device)
@@ -168,7 +163,6 @@ def test_tiles_that_a_mask_hides_are_never_read(device, batch_invariant):
     assert_attention_matches(run_attention(a), expected)
 
 
-@either_kernel
 def test_keys_before_the_window_may_have_been_freed(device, batch_invariant):
     a = attention_arguments(device, [300], [3], window_left=50, batch_invariant=batch_invariant)
     a["v_cache"][a["page_table"][0, 15], :7] = math.nan  # the first query's window starts at 247
@@ -177,7 +171,6 @@ def test_keys_before_the_window_may_have_been_freed(device, batch_invariant):
     assert_attention_matches(run_attention(a), expected)
 
 
-@either_kernel
 @pytest.mark.parametrize("direction", [1, -1])
 def test_scores_of_extreme_magnitude(device, batch_invariant, direction):
     a = attention_arguments(device, [300, 70], sm_scale=1.0, batch_invariant=batch_invariant)
@@ -186,7 +179,6 @@ def test_scores_of_extreme_magnitude(device, batch_invariant, direction):
     assert (run_and_check_attention(a)[1] * direction > 25_000).all()
 
 
-@either_kernel
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_scores_that_leap_part_way_through(device, batch_invariant, dtype):
     head_dim = 128 if dtype == torch.bfloat16 else 64
@@ -226,7 +218,6 @@ def test_decode_with_any_number_of_waves_to_an_item(device, on_gpu, requests, op
     run_and_check_attention(attention_arguments(device, kv_lens, **heads, **options))
 
 
-@either_kernel
 def test_a_request_without_keys_gives_zero_and_minus_infinity(device, batch_invariant):
     a = attention_arguments(device, [3, 0, 5], batch_invariant=batch_invariant)
     out, lse = run_and_check_attention(a | {"out": marked((3, 8, 128), torch.bfloat16, device)})
@@ -234,14 +225,12 @@ def test_a_request_without_keys_gives_zero_and_minus_infinity(device, batch_inva
     assert lse[1].isneginf().all()
 
 
-@either_kernel
 def test_queries_before_the_first_key_see_nothing(device, batch_invariant):
     out, lse = run_attention(with_values(device, [[10, 20]], [4], batch_invariant=batch_invariant))
     assert_rows_are(out, [0, 0, 10, 15])
     assert lse[:, 5].tolist() == pytest.approx([-math.inf, -math.inf, 0, math.log(2)], abs=1e-6)
 
 
-@either_kernel
 @pytest.mark.parametrize("cache_dtype", [None, OCP, FNUZ])
 def test_nan_beside_the_last_key_does_not_leak(device, batch_invariant, cache_dtype):
     a = with_values(device, [[1, 2, 3]], cache_dtype=cache_dtype, batch_invariant=batch_invariant)
@@ -255,7 +244,6 @@ def test_nan_in_one_ragged_request_stays_there(device):
     assert_attention_matches([x[:70] for x in run_attention(a)], [x[:70] for x in expected])
 
 
-@either_kernel
 def test_the_entry_after_a_full_page_list_is_never_read(device, batch_invariant):
     a = attention_arguments(device, [256], [2], page_size=2, flat=True)
     longer = torch.cat([a["page_table"], a["page_table"].new_full((64,), 1 << 30)])
@@ -263,7 +251,6 @@ def test_the_entry_after_a_full_page_list_is_never_read(device, batch_invariant)
         run_and_check_attention(a | {"page_table": page_table, "batch_invariant": batch_invariant})
 
 
-@either_kernel
 def test_keys_and_values_may_be_halves_of_one_buffer(device, batch_invariant):
     a = attention_arguments(device, [20, 9], [2, 2], batch_invariant=batch_invariant)
     k_half, v_half = torch.stack([a["k_cache"], a["v_cache"]], 1).unbind(1)
@@ -271,13 +258,11 @@ def test_keys_and_values_may_be_halves_of_one_buffer(device, batch_invariant):
     assert_same_bits(halves[0], run_attention(a)[0])
 
 
-@either_kernel
 def test_a_cache_may_repeat_one_head(device, batch_invariant):
     a = attention_arguments(device, [200], kv_heads=1, batch_invariant=batch_invariant)
     run_and_check_attention(a | {n: a[n].expand(-1, -1, 4, -1) for n in ("k_cache", "v_cache")})
 
 
-@either_kernel
 @pytest.mark.parametrize(("heads", "kv_heads"), [(28, 4), (24, 4), (40, 8), (64, 4), (22, 11)])
 def test_each_head_reads_its_own_group(device, on_gpu, heads, kv_heads, batch_invariant):
     keys = 4096 if on_gpu else 40 if batch_invariant else 260
@@ -288,7 +273,6 @@ def test_each_head_reads_its_own_group(device, on_gpu, heads, kv_heads, batch_in
     assert_rows_are(out.transpose(0, 1), [head * kv_heads // heads for head in range(heads)])
 
 
-@either_kernel
 def test_a_long_fp8_context_keeps_its_mean_and_natural_log(device, on_gpu, batch_invariant):
     keys = 131_072 if on_gpu else 1024
     a = with_values(device, [[1] * keys, [1] * 8], cache_dtype=OCP, batch_invariant=batch_invariant)
@@ -297,7 +281,6 @@ def test_a_long_fp8_context_keeps_its_mean_and_natural_log(device, on_gpu, batch
     assert lse.T.tolist() == [pytest.approx([math.log(keys), 2.0794415], abs=1e-5)] * 8
 
 
-@either_kernel
 def test_the_keys_of_a_negative_page_are_skipped(device, batch_invariant):
     a = attention_arguments(device, [250, 16], batch_invariant=batch_invariant)
     a["page_table"][0, 1::5] = a["page_table"][1] = -1
@@ -321,7 +304,6 @@ def test_no_tokens_is_a_no_op(device, kv_lens, q_lens, page_size):
     assert run_attention(a)[0].shape == (0, 8, 128)
 
 
-@either_kernel
 @pytest.mark.parametrize("names", [("k", "v"), ("k_cache", "v_cache")])
 def test_an_empty_cache_is_never_read(device, batch_invariant, names):
     a = attention_arguments(device, [0, 0], page_size=None if "k" in names else 16)
@@ -329,16 +311,34 @@ def test_an_empty_cache_is_never_read(device, batch_invariant, names):
     assert not run_attention(a | {"batch_invariant": batch_invariant})[0].any()
 
 
-def test_an_invariant_result_ignores_the_rest_of_the_batch(device, on_gpu):
-    tokens, others = (2048, 63) if on_gpu else (70, 5)
+@pytest.mark.quick
+@pytest.mark.parametrize("cache_dtype", [None, OCP])
+def test_an_invariant_result_ignores_the_rest_of_the_batch(device, on_gpu, cache_dtype):
+    tokens, others = (2048, 63) if on_gpu else (70, 3)
     kv_lens, q_lens = [tokens] + [400] * others, [tokens] + [1] * others
-    a = attention_arguments(device, kv_lens, q_lens, heads=4, batch_invariant=True)
-    together = run_and_check_attention(a)
+    options = {"heads": 4, "cache_dtype": cache_dtype, "batch_invariant": True}
+    a = attention_arguments(device, kv_lens, q_lens, **options)
+    together = run_and_check_attention(a | {"plan": attention_plan(a)})
     for request, rows in ((0, slice(tokens)), (1, slice(tokens, tokens + 1))):
         alone = {name: a[name][request : request + 1] for name in ("page_table", "kv_lens")}
         alone |= {"q": a["q"][rows], "qo_indptr": None if request else a["qo_indptr"][:2]}
         for mine, all_rows in zip(run_attention(a | alone), together, strict=True):
             assert_same_bits(mine, all_rows[rows])
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "window_left"), [pytest.param(1, 4200, marks=pytest.mark.quick), (11, -1)]
+)
+def test_a_long_invariant_request_is_cut_by_its_own_length(device, on_gpu, kv_heads, window_left):
+    kv_lens, q_lens = [30, 70_000 if on_gpu else 4500, 0, 9], [3, 1, 1, 1]
+    options = {"heads": 2 * kv_heads, "kv_heads": kv_heads, "window_left": window_left}
+    a = attention_arguments(device, kv_lens, q_lens, batch_invariant=True, **options)
+    a["sinks"] = torch.randn(2 * kv_heads, device=device) + 8
+    together = run_and_check_attention(a | {"plan": attention_plan(a)})
+    alone = {name: a[name][1:2] for name in ("page_table", "kv_lens")}
+    alone |= {"q": a["q"][3:4], "qo_indptr": None}
+    for mine, all_rows in zip(run_attention(a | alone), together, strict=True):
+        assert_same_bits(mine, all_rows[3:4])
 
 
 @pytest.mark.gpu
@@ -350,14 +350,12 @@ def test_every_run_gives_the_same_bits(device, q_lens):
         assert_same_bits(run_attention(a)[0], first)
 
 
-@either_kernel
 def test_very_many_requests(device, on_gpu, batch_invariant):
     a = attention_arguments(device, [1] * (65_536 if on_gpu else 20), heads=2, page_size=1)
     out = aiter_like.paged_attention(**a, batch_invariant=batch_invariant)
     assert torch.equal(out, a["v_cache"][a["page_table"][:, 0].long(), 0])
 
 
-@either_kernel
 def test_pages_past_4_gib(device, batch_invariant):
     stride = 1 << 30  # a CPU maps only what it uses
     memory = torch.empty(2 * stride + 128 * 128, dtype=torch.bfloat16, device=device)

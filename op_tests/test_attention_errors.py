@@ -17,8 +17,6 @@ from aiter_like.cases.attention import (
 )
 from aiter_like.cases.mla import assert_attention_matches
 
-either_kernel = pytest.mark.parametrize("batch_invariant", [False, True], ids=["narrow", "wide"])
-
 
 @pytest.mark.parametrize(
     ("name", "change", "error", "message"),
@@ -60,7 +58,6 @@ def faulting(a, message):
     return result
 
 
-@either_kernel
 @pytest.mark.parametrize("flat", [False, True])
 def test_a_length_past_its_pages_is_a_fault_and_not_an_overrun(device, flat, batch_invariant):
     a = attention_arguments(device, [32, 32], flat=flat, batch_invariant=batch_invariant)
@@ -71,7 +68,6 @@ def test_a_length_past_its_pages_is_a_fault_and_not_an_overrun(device, flat, bat
     assert_attention_matches(faulting(a, "kv_lens exceeds a request's pages"), expected)
 
 
-@either_kernel
 @pytest.mark.parametrize("page", [None, 1 << 32])
 def test_a_page_past_the_cache_is_skipped(device, page, batch_invariant):
     a = attention_arguments(device, [140], index_dtype=torch.int64, batch_invariant=batch_invariant)

@@ -187,8 +187,8 @@ def paged_attention(
         value or [kv_heads]. `k_scale` is positive; a tensor may also hold 0.
     sinks: fp32 [heads]. `exp(sinks)` joins the softmax's denominator, but not lse.
     plan: from `plan_attention` with `head_dim`, to share one schedule between layers.
-    batch_invariant: a request's bits do not depend on the rest of the batch. No request's keys are
-        then split between blocks, which slows small or uneven batches.
+    batch_invariant: a request's bits do not depend on the rest of the batch. Its keys are then cut
+        by their own number alone, if at all, which slows small batches.
     """
     op = "paged_attention"
     q_shape = checked_shape(op, "q", q, 3)

@@ -16,42 +16,79 @@ struct Settings {
 };
 
 // Crews are as large as they can be while each KV head of each request may have one to itself.
-int crews_per_unit(const Call& call, int64_t batch, int64_t kv_heads) {
+// Their size affects the bits, so with batch_invariant it is the one that suits a middling batch.
+int crews_per_unit(const Call& call, int64_t batch, const Settings& s) {
+  constexpr int kMiddlingBatch = 32;
+  const int64_t wanted = (s.batch_invariant ? kMiddlingBatch : batch) * s.kv_heads;
   const AttentionVariant built = attention_variant();
   int crews = built.has_crews ? 1 : built.narrow_waves;
-  while (crews < built.narrow_waves && crews * call.stream().compute_units < batch * kv_heads) {
-    crews *= 2;
-  }
+  while (crews < built.narrow_waves && crews * call.stream().compute_units < wanted) crews *= 2;
   return crews;
 }
 
-// Narrow tiles are for batches that look like decode or speculation. A batch-invariant result may
-// not depend on how the batch looks.
-PlanParams planning(const Call& call, Requests requests, const Settings& s,
-                    const OptionalTensor& memory) {
-  constexpr int kMaxGangSize = 8;
-  call.require(s.window_left >= -1, "window_left must be at least -1, got ", s.window_left);
-  const int group = s.heads / s.kv_heads, batch = std::max(requests.batch, 1);
-  const int tokens_each = std::max(ceil_div(requests.tokens, batch), 1);
-  const bool is_narrow = !s.batch_invariant && int64_t{tokens_each} * group <= kNarrowRows &&
-                         (tokens_each == 1 || requests.tokens % batch == 0);
-  const int units = call.stream().compute_units;
-  ScheduleShape shape{attention_variant().wide_rows, kWideKeys, 1, std::min(units, kMaxGangs)};
-  const int crews = crews_per_unit(call, requests.batch, s.kv_heads);
-  if (is_narrow) {
-    int size = kMaxGangSize;
-    while (s.kv_heads % size) --size;
-    const int gangs = units * crews / size;
-    shape = {tokens_each * group, kNarrowKeys, size, std::clamp(gangs, 1, kMaxGangs), true};
-  }
-  requests.heads = FastDiv::by(shape.gang_size * group);
-  requests.head_sets = s.kv_heads / shape.gang_size;
+Requests in_sets(Requests requests, const Settings& s, int gang_size) {
+  requests.heads = FastDiv::by(gang_size * (s.heads / s.kv_heads));
+  requests.head_sets = s.kv_heads / gang_size;
   requests.window_left = s.window_left < kMaxKeys ? s.window_left : -1;
+  return requests;
+}
+
+PlanParams narrow_plan(const Call& call, Carver& carver, Requests requests, const Settings& s,
+                       int rows) {
+  constexpr int kMaxGangSize = 8;
+  constexpr int kPartialRows = 512;  // for each request: 128 KiB at a width of 128
+  int size = kMaxGangSize;
+  while (s.kv_heads % size) --size;
+  const int crews = crews_per_unit(call, requests.batch, s);
+  const int gangs = std::clamp(call.stream().compute_units * crews / size, 1, kMaxGangs);
+  ScheduleShape shape{rows, kNarrowKeys, size, gangs, true};
+  requests = in_sets(requests, s, size);
+  if (s.batch_invariant) allow_fixed_parts(call, requests, kPartialRows, shape);
+  PlanParams plan = carve_plan(carver, requests, shape, s.batch_invariant);
+  plan.may_idle = crews == 1 && attention_variant().has_crews && !s.batch_invariant;
+  return plan;
+}
+
+PlanParams wide_plan(const Call& call, Carver& carver, const Requests& requests,
+                     const Settings& s) {
+  const ScheduleShape shape{attention_variant().wide_rows, kWideKeys, 1,
+                            std::min(call.stream().compute_units, kMaxGangs)};
+  PlanParams plan = carve_plan(carver, in_sets(requests, s, 1), shape, s.batch_invariant);
+  plan.may_queue = true;
+  return plan;
+}
+
+// Between them they cover every request once.
+struct Plans {
+  PlanParams each[2];
+  int count = 1;
+
+  const PlanParams* begin() const { return each; }
+  const PlanParams* end() const { return each + count; }
+};
+
+// Narrow tiles are for batches that look like decode or speculation. A batch-invariant result may
+// not depend on how the batch looks, so then they are for each request that has one token. Without
+// crews, too few waves would be at work for that.
+Plans planning(const Call& call, const Requests& requests, const Settings& s,
+               const OptionalTensor& memory) {
+  call.require(s.window_left >= -1, "window_left must be at least -1, got ", s.window_left);
   call.count("batch * kv_heads", (requests.batch + 2) * s.kv_heads + requests.tokens * s.heads);
-  PlanParams params = plan_params(call, requests, shape, memory, s.batch_invariant);
-  params.may_queue = !is_narrow;
-  params.may_idle = is_narrow && crews == 1 && attention_variant().has_crews;
-  return params;
+  const int group = s.heads / s.kv_heads, batch = std::max(requests.batch, 1);
+  const int tokens_each = s.batch_invariant ? 1 : std::max(ceil_div(requests.tokens, batch), 1);
+  const bool has_narrow = int64_t{tokens_each} * group <= kNarrowRows &&
+                          (tokens_each == 1 || requests.tokens % batch == 0) &&
+                          (!s.batch_invariant || attention_variant().has_crews);
+  return Carver::carve(call, memory, [&](Carver& carver) -> Plans {
+    if (!has_narrow) return {{wide_plan(call, carver, requests, s)}};
+    if (!s.batch_invariant) return {{narrow_plan(call, carver, requests, s, tokens_each * group)}};
+    Requests subset = requests;
+    subset.scheduled = Requests::kOneToken;
+    const PlanParams narrow = narrow_plan(call, carver, subset, s, group);
+    if (!requests.qo_indptr) return {{narrow}};
+    subset.scheduled = Requests::kOthers;
+    return {{narrow, wide_plan(call, carver, subset, s)}, 2};
+  });
 }
 
 void plan_gqa_attention(const Call& call, const TensorView& kv_lens,
@@ -60,9 +97,9 @@ void plan_gqa_attention(const Call& call, const TensorView& kv_lens,
                         bool batch_invariant, const TensorView& schedule) {
   const Requests requests =
       checked_requests(call, kv_lens, qo_indptr, Dim("num_tokens", num_tokens), num_heads, causal);
-  launch(
-      planning(call, requests, {num_heads, num_kv_heads, window_left, batch_invariant}, schedule),
-      call.stream());
+  const Settings settings{num_heads, num_kv_heads, window_left, batch_invariant};
+  for (const PlanParams& plan : planning(call, requests, settings, schedule))
+    launch(plan, call.stream());
 }
 AL_EXPORT(plan_gqa_attention);
 
@@ -178,28 +215,15 @@ void attention(const Call& call, const TensorView& q, const TensorView& k, const
       page_table ? checked_requests(call, kv_lens.value(), qo_indptr, tokens, heads, causal)
                  : checked_ragged_requests(call, kv_indptr.value(), qo_indptr.value(), tokens,
                                            heads, call.count("keys", k.size(0)), causal);
-  const PlanParams scheduling =
-      planning(call, requests, {heads, kv_heads, window_left, batch_invariant}, plan);
-  const Requests& in_sets = scheduling.requests;
-
-  constexpr int kTicketBytes = 256;
-  AttentionOutput output = checked_output(call, out, lse, sinks, scheduling.schedule.shape,
-                                          requests.batch, tokens, heads, value_dim);
-  output.heads = {in_sets.heads, FastDiv::by(tokens * in_sets.heads.divisor)};
-
-  const AttentionParams params{
+  const Settings settings{heads, kv_heads, window_left, batch_invariant};
+  AttentionParams p{
       .q = strided<2>(q),
       .k = strided<3>(page_table ? k : k.unsqueeze(0)),
       .v = strided<3>(page_table ? v : v.unsqueeze(0)),
       .group = FastDiv::by(heads / kv_heads),
       .key_pages = page_table ? checked_key_pages(call, *page_table, kv_indptr, *kv_lens, k)
                               : KeyPages{.indptr = indices(kv_indptr), .is_ragged = true},
-      .requests = in_sets,
-      .schedule = scheduling.schedule,
-      .crews_per_unit = crews_per_unit(call, requests.batch, kv_heads),
-      .tickets =
-          scheduling.may_queue ? reinterpret_cast<int*>(call.scratch(kTicketBytes)) : nullptr,
-      .output = output,
+      .crews_per_unit = crews_per_unit(call, requests.batch, settings),
       // A hidden key's score is -inf, which a scale of 0 would turn into NaN.
       .score_scale = checked_scale(k_scale, sm_scale * k_factor, 0x1p-80f, kv_heads),
       .value_scale = checked_scale(v_scale, v_factor, 0, kv_heads),
@@ -209,13 +233,16 @@ void attention(const Call& call, const TensorView& q, const TensorView& k, const
       .rope = checked_rope(call, rope_theta, rope_scale, q_positions, k_offsets, tokens,
                            Dim("batch", requests.batch), key_dim),
   };
-  if (tokens == 0) return;
 
-  if (!plan) launch(scheduling, call.stream());
-  launch(params, call.stream());
-  MergeSplitsParams merge{.requests = in_sets, .schedule = params.schedule, .output = output};
-  if (plan) merge.stale_plan = call.fault(*plan, "was made for other lengths or qo_indptr");
-  launch(merge, call.stream());
+  constexpr int kTicketBytes = 256;
+  for (const PlanParams& scheduling : planning(call, requests, settings, plan)) {
+    p.requests = scheduling.requests, p.schedule = scheduling.schedule;
+    p.output = checked_output(call, out, lse, sinks, scheduling, tokens, heads, value_dim);
+    p.output.heads = {p.requests.heads, FastDiv::by(tokens * p.requests.heads.divisor)};
+    if (tokens == 0) return;
+    p.tickets = scheduling.may_queue ? reinterpret_cast<int*>(call.scratch(kTicketBytes)) : nullptr;
+    plan_attend_and_merge(call, scheduling, plan, p);
+  }
 }
 AL_EXPORT(attention);
 

@@ -6,11 +6,7 @@ namespace {
 ScheduleShape dense_shape(const Call& call, const Requests& requests, bool batch_invariant) {
   constexpr int kPartialRows = 128;  // for each request: about 128 KiB
   ScheduleShape shape = mla_shape(call, requests, batch_invariant);
-  if (const int heads = requests.heads.divisor; batch_invariant && heads <= kPartialRows / 2) {
-    call.count("128 * the batch, with batch_invariant,", int64_t{requests.batch} * kPartialRows);
-    shape.fixed_parts = std::min(kPartialRows / heads, kMaxFixedParts);
-    shape.part_rows = heads;
-  }
+  if (batch_invariant) allow_fixed_parts(call, requests, kPartialRows, shape);
   return shape;
 }
 
@@ -73,12 +69,11 @@ void mla_attention(const Call& call, const TensorView& q_nope, const OptionalTen
       .page_list = checked_page_list(call, page_table, kv_indptr, kv_lens, ckv_cache),
       .requests = requests,
       .schedule = planning.schedule,
-      .output =
-          checked_output(call, out, lse, sinks, shape, requests.batch, q.tokens, q.heads, q.value),
+      .output = checked_output(call, out, lse, sinks, planning, q.tokens, q.heads, q.value),
       .sm_scale = float(sm_scale),
       .profiler = checked_profiler(profile),
   };
-  if (out.numel() > 0) plan_attend_and_merge(call, planning, plan, params);
+  if (out.numel() > 0) plan_attend_and_merge(call, planning, plan, params, params.profiler);
 }
 AL_EXPORT(mla_attention);
 

@@ -77,8 +77,7 @@ void sparse_mla_attention(const Call& call, const TensorView& q_nope, const Opti
   const OptionalTensor& usable_plan = batch_invariant ? OptionalTensor{} : plan;
   const PlanParams planning = plan_params(call, p.requests, shape, usable_plan, batch_invariant);
   p.schedule = planning.schedule;
-  p.output =
-      checked_output(call, out, lse, sinks, shape, p.requests.batch, q.tokens, q.heads, q.value);
+  p.output = checked_output(call, out, lse, sinks, planning, q.tokens, q.heads, q.value);
   if (out.numel() > 0) plan_attend_and_merge(call, planning, usable_plan, p);
 }
 AL_EXPORT(sparse_mla_attention);

@@ -94,12 +94,9 @@ struct CrewAttention {
       const Slice& slice = shared.of_wave[crew.index * crew.size + rank].slice;
       lse[rank] = slice.lse[row], parts[rank] = load<kRun>(&slice.values[row][column]);
     }
-    RunningMerge<kRun> all{largest(lse)};
-    AL_UNROLL
-    for (int rank = 0; rank < kWaves; ++rank) {
-      const float weight = lse[rank] == -kInfinity ? 0 : fast_exp2((lse[rank] - all.top) * kLog2E);
-      all.sum += weight, all.values = all.values + widen(parts[rank]) * weight;
-    }
+    RunningMerge<kRun> all;
+    all.add_all(lse,
+                [&](int rank) { return RunningMerge<kRun>{lse[rank], 1, widen(parts[rank])}; });
     if (column == 0 && place.lse) *place.lse = all.lse();
     store(static_cast<X*>(place.values) + column, narrow<X>(all.result(place.sink, 0)));
   }

@@ -110,13 +110,4 @@ inline ScheduleShape mla_shape(const Call& call, const Requests& requests, bool 
   return shape;
 }
 
-template <class Params>
-void plan_attend_and_merge(const Call& call, const PlanParams& planning, const OptionalTensor& plan,
-                           const Params& p) {
-  if (!plan) launch(planning, call.stream());
-  launch(p, call.stream());
-  const Fault stale = plan ? call.fault(*plan, "was made for other lengths or qo_indptr") : Fault{};
-  launch(MergeSplitsParams{p.requests, stale, p.schedule, p.output, p.profiler}, call.stream());
-}
-
 }  // namespace aiter_like

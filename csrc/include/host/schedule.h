@@ -67,35 +67,56 @@ class Carver {
   int64_t used_ = 0;
 };
 
+// Cuts one-token requests into fixed parts: as many as keep each within `most_rows` partial rows.
+inline void allow_fixed_parts(const Call& call, const Requests& requests, int most_rows,
+                              ScheduleShape& shape) {
+  const int heads = requests.heads.divisor * requests.head_sets;
+  if (2 * heads > most_rows) return;
+  shape.fixed_parts = std::min(most_rows / heads, kMaxFixedParts);
+  shape.part_rows = requests.heads.divisor;
+  call.count("the rows of partial results, with batch_invariant,",
+             int64_t{requests.batch} * heads * shape.fixed_parts);
+}
+
+inline PlanParams carve_plan(Carver& carver, const Requests& requests, const ScheduleShape& shape,
+                             bool batch_invariant) {
+  const int tokens = requests.scheduled == Requests::kOneToken ? 0 : requests.tokens;
+  const int max_units = requests.head_sets * (requests.batch * shape.fixed_parts + 2 +
+                                              tokens * requests.heads.divisor / shape.unit_rows());
+  const int ranges = shape.fixed_parts > 1 ? requests.sets_in_batch() : shape.gangs;
+  return {
+      .requests = requests,
+      .schedule = {shape, carver.take<WorkItem>(shape.gangs + max_units),
+                   carver.take<MergeSummary>(1), carver.take<MergeRange>(ranges)},
+      .first_unit = carver.take<int64_t>(requests.batch + 2),
+      .unit_start = carver.take<int64_t>(max_units + 1),
+      .max_units = max_units,
+      .may_split = !batch_invariant,
+  };
+}
+
 // The schedule lies in `memory`, if there is any, and else lasts for this call.
 inline PlanParams plan_params(const Call& call, const Requests& requests,
                               const ScheduleShape& shape, const OptionalTensor& memory,
                               bool batch_invariant) {
-  const int max_units =
-      requests.head_sets * (requests.batch * shape.fixed_parts + 2 +
-                            requests.tokens * requests.heads.divisor / shape.unit_rows());
   return Carver::carve(call, memory, [&](Carver& carver) {
-    return PlanParams{
-        .requests = requests,
-        .schedule = {shape, carver.take<WorkItem>(shape.gangs + max_units),
-                     carver.take<MergeSummary>(1),
-                     carver.take<MergeRange>(shape.fixed_parts > 1 ? requests.batch : shape.gangs)},
-        .first_unit = carver.take<int64_t>(requests.batch + 2),
-        .unit_start = carver.take<int64_t>(max_units + 1),
-        .max_units = max_units,
-        .may_split = !batch_invariant,
-    };
+    return carve_plan(carver, requests, shape, batch_invariant);
   });
 }
 
 inline AttentionOutput checked_output(const Call& call, const TensorView& out,
                                       const OptionalTensor& lse, const OptionalTensor& sinks,
-                                      const ScheduleShape& shape, int batch, Dim tokens, Dim heads,
-                                      Dim width) {
+                                      const PlanParams& plan, Dim tokens, Dim heads, Dim width) {
   check(out).shape({tokens, heads, width}).dtype(k16Bit).dense_rows(8).writable();
   if (lse) check(*lse).shape({tokens, heads}).dtype({DType::kF32}).writable();
   if (sinks) check(*sinks).shape({heads}).dtype({DType::kF32}).contiguous();
-  const int64_t rows = int64_t{shape.partials(batch)} * shape.part_rows;
+  const ScheduleShape& shape = plan.schedule.shape;
+  const int64_t fixed = int64_t{plan.requests.sets_in_batch()} * shape.fixed_parts;
+  // Without fixed parts, only a gang's two ends are split.
+  const int64_t rows = (shape.fixed_parts > 1 ? fixed
+                        : plan.may_split      ? 2 * shape.gangs
+                                              : 0) *
+                       shape.part_rows;
   return Carver::carve(call, {}, [&](Carver& carver) {
     return AttentionOutput{strided<2>(out),
                            strided<2>(lse),
@@ -111,6 +132,15 @@ inline Profiler checked_profiler(const OptionalTensor& records) {
   if (!records) return {};
   check(*records).shape({any("records"), 4}).dtype({DType::kI64}).contiguous().at_least(0, 1);
   return {records->as<int64_t>(), int(records->size(0) - 1)};
+}
+
+template <class Params>
+void plan_attend_and_merge(const Call& call, const PlanParams& planning, const OptionalTensor& plan,
+                           const Params& p, Profiler profiler = {}) {
+  if (!plan) launch(planning, call.stream());
+  launch(p, call.stream());
+  const Fault stale = plan ? call.fault(*plan, "was made for other lengths or qo_indptr") : Fault{};
+  launch(MergeSplitsParams{p.requests, stale, p.schedule, p.output, profiler}, call.stream());
 }
 
 }  // namespace aiter_like

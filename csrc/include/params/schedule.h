@@ -55,13 +55,12 @@ struct ScheduleShape {
 
   AL_HOST_DEVICE int unit_rows() const { return tile_rows * gang_size; }
   AL_HOST_DEVICE int blocks() const { return gangs * gang_size; }
-  int partials(int batch) const {  // otherwise, only a gang's two ends are split
-    return fixed_parts > 1 ? batch * fixed_parts : 2 * gangs;
-  }
 };
 
 // The requests of a batch.
 struct Requests {
+  enum Subset { kAll, kOneToken, kOthers };
+
   Indices kv_lens;    // [batch], optional: a request has these keys and `fixed_keys`
   Indices qo_indptr;  // [batch + 1]; if absent, each request has one query token
   int batch, tokens;
@@ -69,9 +68,12 @@ struct Requests {
   FastDiv heads;
   bool causal;
   Fault bad_length, bad_indptr;
-  int head_sets = 1;     // `heads` counts those of one set
-  int window_left = -1;  // unless negative, a query sees no key further back than this
-  Indices key_indptr{};  // [batch + 1], in place of `kv_lens`: it cuts up `fixed_keys` keys
+  int head_sets = 1;        // `heads` counts those of one set
+  int window_left = -1;     // unless negative, a query sees no key further back than this
+  Indices key_indptr{};     // [batch + 1], in place of `kv_lens`: it cuts up `fixed_keys` keys
+  Subset scheduled = kAll;  // the rest are left to another schedule
+
+  AL_HOST_DEVICE int sets_in_batch() const { return batch * head_sets; }
 };
 
 // Numbers all rows of a batch, one set of heads after another. As a FastDiv it is a set's heads.

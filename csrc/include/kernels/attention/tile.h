@@ -86,7 +86,7 @@ struct HeadTile : WorkItem {
     const int head_in_set = head - (kv_head() - member) * p.group.divisor;
     const int at = partial * p.schedule.shape.unit_rows() + token * p.requests.heads.divisor +
                    head_in_set - first_row;
-    return {o.partial_out + at * o.width, o.partial_lse + at, nullptr};
+    return {o.partial_out + int64_t{at} * o.width, o.partial_lse + at, nullptr};
   }
 
   // Stores a row's lse if `is_writer`.

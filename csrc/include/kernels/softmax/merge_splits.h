@@ -190,7 +190,7 @@ struct MergeSplits {
     for (int unit = from_the_end; unit < units; unit += gridDim.x * kThreads) {
       const WorkItem item = p.schedule.items[p.schedule.shape.gangs + unit];
       const auto is_from = [&](int request) {
-        const auto [first_token, tokens, keys] = Request::read(p.requests, request);
+        const auto [first_token, tokens, keys] = Request::as_scheduled(p.requests, request);
         return first_token == item.first_token && tokens == item.tokens && keys == item.keys;
       };
       // Tokens that belong to no request lie before the first, or else after the last.

@@ -65,10 +65,17 @@ struct Plan {
     return ceil_div(rows, uint32_t(p.schedule.shape.unit_rows())) * p.requests.head_sets;
   }
 
+  // Where the keys of a unit begin, if its first token stands at this key.
+  static AL_DEVICE int window_begin(const Requests& all, int position) {
+    if (all.window_left < 0 || position < all.window_left) return 0;
+    return (position - all.window_left) / kKeyAlignment * kKeyAlignment;
+  }
+
   // Each fixed part is a unit.
   static AL_DEVICE int fixed_parts(const PlanParams& p, int tokens, int keys) {
-    return tokens == 1 ? min(max(ceil_div(keys, kFixedPartKeys), 1), p.schedule.shape.fixed_parts)
-                       : 1;
+    const int most = p.schedule.shape.fixed_parts;
+    if (most == 1 || tokens != 1) return 1;
+    return min(max(ceil_div(keys - window_begin(p.requests, keys - 1), kFixedPartKeys), 1), most);
   }
 
   static AL_DEVICE bool are_requests_alike(const PlanParams& p) {
@@ -82,11 +89,14 @@ struct Plan {
       const int i = first + threadIdx.x;
       const bool exists = i < p.requests.batch + 2;
       const auto [first_token, tokens, keys] =
-          exists ? Request::read(p.requests, i - 1) : Request{};
+          exists ? Request::as_scheduled(p.requests, i - 1) : Request{};
       const int parts = fixed_parts(p, tokens, keys), most = p.schedule.shape.fixed_parts;
-      if (const int heads = p.requests.heads.divisor; most > 1 && i > 0 && i <= p.requests.batch) {
-        p.schedule.merges[i - 1] = {first_token * heads, parts > 1 ? heads : 0, (i - 1) * most,
-                                    parts};
+      if (most > 1 && i > 0 && i <= p.requests.batch) {
+        const int heads = p.requests.heads.divisor, sets = p.requests.head_sets;
+        for (int set = 0, at = (i - 1) * sets; set < sets; ++set, ++at) {
+          p.schedule.merges[at] = {(set * p.requests.tokens + first_token) * heads,
+                                   parts > 1 ? heads : 0, at * most, parts};
+        }
       }
       const int64_t mine = units_of(p, tokens) * parts;
       const auto [before, total] = block_prefix_sum(mine, shared.wide_sums);
@@ -134,15 +144,14 @@ struct Plan {
       int cost = 0;
       if (unit < units) {
         const auto [request, index] = find_request(p, unit);
-        const auto [first_token, tokens, keys] = Request::read(all, request);
-        const auto [head_set, first_row] = place_unit(p, index, tokens, keys);
+        const auto [first_token, tokens, keys] = Request::as_scheduled(all, request);
+        const int parts = fixed_parts(p, tokens, keys);
+        const auto [head_set, first_row] =
+            parts > 1 ? UnitPlace{index / parts, 0} : place_unit(p, index, tokens, keys);
         const int later_tokens =
             max(tokens - 1 - all.heads.div(first_row + shape.unit_rows() - 1), 0);
         const int key_end = all.causal ? max(keys - later_tokens, 0) : keys;
-        const int position = keys - tokens + all.heads.div(first_row);
-        const int key_begin = all.window_left < 0 || position < all.window_left
-                                  ? 0
-                                  : (position - all.window_left) / kKeyAlignment * kKeyAlignment;
+        const int key_begin = window_begin(all, keys - tokens + all.heads.div(first_row));
         WorkItem item{.key_begin = key_begin,
                       .key_end = key_end,
                       .first_row = first_row,
@@ -153,10 +162,11 @@ struct Plan {
                       .keys = keys,
                       .partial = -1,
                       .head_set = head_set};
-        if (const int parts = fixed_parts(p, tokens, keys); parts > 1) [[unlikely]] {
-          const int each = round_up(ceil_div(keys, parts), kPartAlignment);
-          item.key_begin = index * each, item.key_end = min(item.key_begin + each, keys);
-          item.first_row = 0, item.partial = request * shape.fixed_parts + index;
+        if (parts > 1) [[unlikely]] {
+          const int part = index - head_set * parts;
+          const int each = round_up(ceil_div(keys - key_begin, parts), kPartAlignment);
+          item.key_begin += part * each, item.key_end = min(item.key_begin + each, keys);
+          item.partial = (request * all.head_sets + head_set) * shape.fixed_parts + part;
         }
         p.schedule.items[shape.gangs + unit] = item;
         cost = kUnitCost + p.tile_keys.div(item.key_end - item.key_begin + shape.tile_keys - 1);
@@ -295,7 +305,7 @@ struct Plan {
     sync_block();
     if (threadIdx.x > 0) return;
     *p.schedule.summary = shape.fixed_parts > 1
-                              ? MergeSummary{line.units, p.requests.batch, 0}
+                              ? MergeSummary{line.units, p.requests.sets_in_batch(), 0}
                               : MergeSummary{line.units, splits.total, shared.most_parts};
   }
 

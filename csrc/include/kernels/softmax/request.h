@@ -26,6 +26,13 @@ struct Request {
     if (keys < 0 || keys > kMaxKeys) all.bad_length.report(), keys = 0;
     return {int(begin), int(end - begin), int(keys)};
   }
+
+  // The same, but without tokens if the request belongs to another schedule.
+  static AL_DEVICE Request as_scheduled(const Requests& all, int index) {
+    Request request = read(all, index);
+    if (all.scheduled == (request.tokens == 1 ? all.kOthers : all.kOneToken)) request.tokens = 0;
+    return request;
+  }
 };
 
 }  // namespace aiter_like
