@@ -47,15 +47,17 @@ void sparse_mla_attention(const Call& call, const TensorView& q_nope, const Opti
       .dtype = dtype,
       .sources = {checked_source(queries, q.tokens, q.heads, q.latent, q.rope, dtype),
                   checked_cache(cache)},
+      .has_fp8 = queries.has_fp8() || cache.has_fp8(),
       .lists = {checked_slot_list(call, slots, slot_lens, ckv_cache, q.tokens)},
       .skips_bad_slots = skips_bad_slots,
       .max_logits = strided<2>(max_logits),
       .sm_scale = float(sm_scale),
   };
   if (extra_ckv_cache) {
-    p.sources[p.kExtraCache] =
-        checked_cache({*extra_ckv_cache, extra_kpe_cache, extra_ckv_scale, extra_kpe_scale,
-                       "extra_ckv_scale", "extra_kpe_scale"});
+    const SourceTensors extra{*extra_ckv_cache, extra_kpe_cache,   extra_ckv_scale,
+                              extra_kpe_scale,  "extra_ckv_scale", "extra_kpe_scale"};
+    p.sources[p.kExtraCache] = checked_cache(extra);
+    p.has_fp8 |= extra.has_fp8();
     p.lists[1] =
         checked_slot_list(call, extra_slots.value(), extra_slot_lens, *extra_ckv_cache, q.tokens);
     p.extra_begin = round_up(p.lists[0].entries, kMLAMostTileKeys);

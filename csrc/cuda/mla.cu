@@ -10,13 +10,8 @@ void launch(const MergeSplitsParams& p, const Stream& stream) { MergeSplits::lau
 
 void launch(const MLAParams& p, const Stream& stream) {
 #if AL_HOPPER_KERNELS
-  const ScheduleShape& shape = p.schedule.shape;
-  if (shape.is_narrow ? !p.has_fp8 : BoxedMLA<bf16>::suits(p)) {
-    return with_16bit_type(p.dtype, [&]<class X>(X) {
-      if (!shape.is_narrow) return launch_mla_kernel<BoxedMLA<X>>(p, stream);
-      shape.tile_rows == 16 ? launch_mla_kernel<PlainMLA<X, 16>>(p, stream)
-                            : launch_mla_kernel<PlainMLA<X, 32>>(p, stream);
-    });
+  if (!p.schedule.shape.is_narrow && BoxedMLA<bf16>::suits(p)) {
+    return with_16bit_type(p.dtype, [&]<class X>(X) { launch_mla_kernel<BoxedMLA<X>>(p, stream); });
   }
 #endif
   launch_mla<PagedKeys>(p, stream);

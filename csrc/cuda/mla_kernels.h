@@ -12,25 +12,22 @@
 namespace aiter_like {
 
 #if AL_HOPPER_KERNELS
-template <class X, class Keys>
-using NarrowMLA = TransposedMLA<X, Keys, 16>;
+template <class X, class Keys, bool kTakesCodes = true>
+using NarrowMLA = TransposedMLA<X, Keys, 16, kTakesCodes>;
 
-template <class X, class Keys>
-using MiddleMLA = TransposedMLA<X, Keys, 32>;
+template <class X, class Keys, bool kTakesCodes = true>
+using MiddleMLA = TransposedMLA<X, Keys, 32, kTakesCodes>;
 
-template <class X, int kRows>
-using PlainMLA = TransposedMLA<X, PagedKeys, kRows, false>;
-
-template <class X, class Keys>
-using WideMLA = GatheredMLA<X, Keys>;
+template <class X, class Keys, bool kTakesCodes = true>
+using WideMLA = GatheredMLA<X, Keys, kTakesCodes>;
 #else
-template <class X, class Keys>
+template <class X, class Keys, bool = true>
 using NarrowMLA = TiledMLA<X, Keys, 1, 4, 2>;
 
-template <class X, class Keys>
+template <class X, class Keys, bool = true>
 using WideMLA = TiledMLA<X, Keys, 2, 4, 1>;
 
-template <class X, class Keys>
+template <class X, class Keys, bool = true>
 using MiddleMLA = WideMLA<X, Keys>;
 #endif
 

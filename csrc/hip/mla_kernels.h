@@ -6,13 +6,13 @@
 
 namespace aiter_like {
 
-template <class X, class Keys>
+template <class X, class Keys, bool = true>
 using NarrowMLA = TiledMLA<X, Keys, 1, 4, AL_ARCH == 942 ? 1 : 2, WaveMatrix<X, 4>>;
 
-template <class X, class Keys>
+template <class X, class Keys, bool = true>
 using WideMLA = TiledMLA<X, Keys, 4, 2, 1, WaveMatrix<X, 4>>;
 
-template <class X, class Keys>
+template <class X, class Keys, bool = true>
 using MiddleMLA = WideMLA<X, Keys>;
 
 }  // namespace aiter_like

@@ -27,6 +27,17 @@ AL_DEVICE void sync_named(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// Returns whether any of the threads voted yes.
+AL_DEVICE bool sync_named_any(int id, int threads, bool vote) {
+  uint32_t any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(id), "r"(threads), "r"(uint32_t{vote})
+      : "memory");
+  return any;
+}
+
 // Counts towards a named barrier without waiting at it.
 template <int kId, int kThreads>
 AL_DEVICE void arrive_named() {

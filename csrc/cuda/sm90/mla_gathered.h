@@ -1,6 +1,7 @@
 // MLA on wgmma, for rows that lie anywhere and in any format (mla_roles.h has the roles).
 //
-// A fourth warpgroup loads (mla_loader.h), which leaves the scorer no registers for the queries.
+// A fourth warpgroup loads (mla_loader.h), and the scorer keeps as much of the queries in
+// registers as that leaves room for.
 // fp8 is bound by the loader's instructions, and 16-bit rows by memory or, with several tiles of
 // rows per request, by the time that a stage takes to go round.
 #pragma once
@@ -10,7 +11,7 @@
 
 namespace aiter_like {
 
-template <class X, class Keys>
+template <class X, class Keys, bool kTakesCodes>
 struct GatheredMLA {
   using Params = typename Keys::Params;
   using Stage = MLAStage;
@@ -20,7 +21,9 @@ struct GatheredMLA {
                        kQueryStage = LoadedStages::kQueryStage;
   static constexpr bool kStartsEarly = true;
   static constexpr MLATile kTile{Stage::kRows, Stage::kRows, 1};  // BoxedMLA takes the same
-  static constexpr int kScorerRegisters = 64, kAccumulatorRegisters = 160;  // the loader keeps 128
+  static constexpr int kLoaderRegisters = kTakesCodes ? 128 : 56, kAccumulatorRegisters = 160;
+  static constexpr int kScorerRegisters = 512 - kLoaderRegisters - 2 * kAccumulatorRegisters;
+  static constexpr int kHeldSteps = (kScorerRegisters - 64) / 4;
 
   struct Shared : LoadedStages {
     float normalize[Stage::kRows];
@@ -37,13 +40,15 @@ struct GatheredMLA {
       Weigher<X, Keys> weigher(p.requests, tile);
       shared.notes[kQueryStage].loaded.wait(query_parity);
       query_parity ^= 1;
+      HeldRows<kHeldSteps> held;
+      held.take(shared.stages[kQueryStage]);
       for (int left = key_tiles(tile); left-- > 0; ring.advance()) {
         Stage& stage = shared.stages[ring.stage];
         StageNotes& notes = shared.notes[ring.stage];
         notes.loaded.wait(ring.parity);
         const Span span;
         typename Weigher<X, Keys>::Scores scores;
-        multiply_stages<X>(scores, shared.stages[kQueryStage], stage, row_width(p));
+        multiply_stages<X>(scores, shared.stages[kQueryStage], stage, row_width(p), held);
         if (left == 0) arrive(shared.freed[kQueryStage]);
 
         weigher.weigh(p, item, scores, stage, notes);
@@ -77,12 +82,13 @@ struct GatheredMLA {
     await_kernel_before();
     const int role = uniform(threadIdx.x / kWarpgroup);
     if (role == 3) {
-      RowLoader<X, Keys, Stage::kRows>(p, shared).run();
+      set_registers<kThreads, kLoaderRegisters>();
+      RowLoader<X, Keys, Stage::kRows, 1, kTakesCodes>(p, shared).run();
     } else if (role == 2) {
-      ptx::release_registers<kScorerRegisters>();
+      set_registers<kThreads, kScorerRegisters>();
       score(p, shared);
     } else {
-      ptx::claim_registers<kAccumulatorRegisters>();
+      set_registers<kThreads, kAccumulatorRegisters>();
       accumulate(p, shared, role);
     }
   }

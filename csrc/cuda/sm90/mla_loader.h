@@ -34,7 +34,7 @@ struct LoadedStages {
 // The rows of the queries' stage past kQueryRows are left alone. Two loaders take turns at the
 // keys, each with its own stage. Without kTakesCodes a kernel is less than half as long, and a
 // small batch waits less for its instructions.
-template <class X, class Keys, int kQueryRows, int kLoaders = 1, bool kTakesCodes = true>
+template <class X, class Keys, int kQueryRows, int kLoaders, bool kTakesCodes>
 class RowLoader {
  public:
   using Params = typename Keys::Params;

@@ -4,6 +4,5 @@
 namespace aiter_like {
 
 AL_MLA_KERNEL(MiddleMLA<AL_INSTANCE, PagedKeys>)
-AL_MLA_KERNEL(PlainMLA<AL_INSTANCE, 32>)
 
 }  // namespace aiter_like

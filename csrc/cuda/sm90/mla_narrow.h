@@ -12,7 +12,7 @@
 
 namespace aiter_like {
 
-template <class X, class Keys, int kRows, bool kTakesCodes = true>
+template <class X, class Keys, int kRows, bool kTakesCodes>
 struct TransposedMLA {
   using Params = typename Keys::Params;
   using Stage = MLAStage;
@@ -27,11 +27,11 @@ struct TransposedMLA {
   // A tile may start at any key, so the schedule can cut more finely than by whole tiles.
   static constexpr MLATile kTile{
       .rows = kRows, .keys = 32, .blocks_per_unit = 1, .is_narrow = true};
+  static constexpr int kOwnBarrier = 1;
   static constexpr int kQueryStage = LoadedStages::kQueryStage, kValuePanels = Stage::kLastPanel;
 
   struct Shared : LoadedStages {
-    Packed<uint8_t, 4> must_move;      // from each warp
-    alignas(16) float sums[kRows][4];  // likewise
+    alignas(16) float sums[kRows][4];  // from each warp
     float bases[kRows];
     Tile tile;  // these two wait for the end of an item
     X* destinations[kRows];
@@ -50,7 +50,7 @@ struct TransposedMLA {
     launch_kernel<TransposedMLA>({p.schedule.shape.blocks()}, p, stream);
   }
 
-  static AL_DEVICE void sync_warpgroup() { ptx::sync_named<1, kWarpgroup>(); }
+  static AL_DEVICE void sync_warpgroup() { ptx::sync_named<kOwnBarrier, kWarpgroup>(); }
 
   // While a row is scored, every fourth lane has some of it.
   struct ScoreLanes {
@@ -117,14 +117,11 @@ struct TransposedMLA {
     }
 
     // Most tiles leave every base where it is, and then the warps need not compare their maxima.
-    AL_DEVICE bool must_move(const Scores& scores, float scale, Packed<uint8_t, 4>& votes) const {
+    AL_DEVICE bool must_move(const Scores& scores, float scale) const {
       bool mine = false;
       AL_UNROLL
       for (int i = 0; i < kLaneRows; ++i) mine |= softmax[i].must_move(largest(scores[i]), scale);
-      mine = ballot(mine);
-      if (lane_id() == 0) reinterpret_cast<uint8_t*>(&votes)[wave_id()] = mine;
-      sync_warpgroup();
-      return uniform(votes.word[0]);
+      return uniform(ptx::sync_named_any(kOwnBarrier, kWarpgroup, mine));
     }
 
     AL_DEVICE void move_bases(const Scores& scores, float scale, Tops& exchange) {
@@ -262,7 +259,7 @@ struct TransposedMLA {
         arrive(shared.freed[kQueryStage], left == 0);
         const auto scores = attention.mask(p, item, products, exists);
         const float scale = p.sm_scale * kLog2E;
-        if (is_first || attention.must_move(scores, scale, shared.must_move))
+        if (is_first || attention.must_move(scores, scale))
           attention.move_bases(scores, scale, exchange);
         attention.publish_weights(scores, scale, spare(shared, 0));
         attention.add_values(stage, spare(shared, 0));

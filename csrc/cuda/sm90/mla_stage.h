@@ -69,13 +69,36 @@ AL_DEVICE int key_tiles(const Tile& tile) {
   return uniform(max(ceil_div(tile.key_end - tile.key_begin, MLAStage::kRows), 1));
 }
 
+// The first steps of a stage's rows, in a warpgroup's registers. wgmma then reads less.
+template <int kSteps>
+struct HeldRows {
+  Array<Array<uint32_t, 4>, kSteps> steps;
+
+  AL_DEVICE void take(const MLAStage& stage) {
+    AL_UNROLL
+    for (int i = 0; i < kSteps; ++i) {
+      steps[i] = ptx::ldmatrix(stage.address(i / MLAStage::kSteps) +
+                               Panel::square_offset(i % MLAStage::kSteps));
+    }
+  }
+};
+
+template <>
+struct HeldRows<0> {
+  AL_DEVICE void take(const MLAStage&) {}
+};
+
 // Multiplies all columns of two stages' rows: `sums` is `rows` by `columns`.
-template <class X, class Sums>
-AL_DEVICE void multiply_stages(Sums& sums, const MLAStage& rows, const MLAStage& columns,
-                               int width) {
+template <class X, class Sums, int kHeld = 0>
+AL_DEVICE void multiply_stages(Sums& sums, const MLAStage& rows, const MLAStage& columns, int width,
+                               const HeldRows<kHeld>& held = {}) {
   const Descriptor a = Descriptor::of(rows.address()), b = Descriptor::of(columns.address());
   const auto multiply = [&](int step, bool add) {
-    ptx::wgmma(X{}, sums, a + MLAStage::step_offset(step), b + MLAStage::step_offset(step), add);
+    const uint32_t offset = MLAStage::step_offset(step);
+    if constexpr (kHeld > 0) {
+      if (step < kHeld) return ptx::wgmma(X{}, sums, held.steps[step], b + offset, add);
+    }
+    ptx::wgmma(X{}, sums, a + offset, b + offset, add);
   };
   constexpr int kMostSteps = MLAStage::kLastPanel * MLAStage::kSteps;
   const bool is_wide = width > kMLAMaxLatent;

@@ -9,6 +9,14 @@ namespace aiter_like {
 
 constexpr int kWarpgroup = 128;
 
+// For a warpgroup, where kThreads began with even shares of a compute unit's registers.
+template <int kThreads, int kRegisters>
+AL_DEVICE void set_registers() {
+  constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
+  if constexpr (kRegisters < kAtLaunch) ptx::release_registers<kRegisters>();
+  if constexpr (kRegisters > kAtLaunch) ptx::claim_registers<kRegisters>();
+}
+
 // 64 rows of 64 16-bit values, in the 128-byte swizzle that wgmma reads.
 struct alignas(1024) Panel {
   static constexpr int kRows = 64, kColumns = 64, kRowBytes = 128, kBytes = kRows * kRowBytes;

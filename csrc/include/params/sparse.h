@@ -19,6 +19,7 @@ struct SparseMLAParams {
 
   DType dtype;  // of the matrix products' operands
   RowSource sources[3];
+  bool has_fp8;          // in any source
   SlotList lists[2];     // into the two caches
   int extra_begin;       // the key at which the second list starts: no tile holds keys of both
   bool skips_bad_slots;  // a slot past its cache is padding, not a fault

@@ -34,6 +34,14 @@ void sync_named() {
   sync_named(kId, kThreads);
 }
 
+inline bool sync_named_any(int id, int threads, bool vote) {
+  static bool pending[16], outcome[16];
+  pending[id] = vote || (pending[id] && named_arrivals[id] > 0);
+  if (named_arrivals[id] + 1 == threads) outcome[id] = pending[id];
+  sync_named(id, threads);
+  return outcome[id];
+}
+
 struct MBarrier {
   uint16_t count, pending;
   int32_t bytes_due : 31;
