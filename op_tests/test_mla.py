@@ -60,6 +60,8 @@ def assert_rows_are(out, numbers):
         ([150], [2], {"heads": 24, "cache_scaling": SCALINGS[1], "rope_dim": 32}),
         ([90, 131], None, {"latent_dim": 448, "value_includes_pe": True, "page_size": 8}),
         ([70, 9], None, {"heads": 20}),
+        ([129, 65], [2, 2], {"heads": 16, "cache_scaling": SCALINGS[2]}),
+        ([70, 9], None, {"heads": 36}),
         ([90], None, {"latent_dim": 256, "rope_dim": 0, "heads": 128}),
     ],
 )
@@ -201,15 +203,16 @@ def test_an_empty_cache_is_never_read(device):
     assert (aiter_like.mla_attention(**a) == 0).all()
 
 
-@pytest.mark.parametrize("heads", [8, 20, 64])
+@pytest.mark.parametrize("heads", [8, pytest.param(20, marks=pytest.mark.quick), 36, 64])
 def test_an_invariant_result_ignores_the_rest_of_the_batch(device, heads):
     a = mla_arguments(device, [30, 600, 7], [5, 1, 1], heads=heads, batch_invariant=True)
-    together = run_and_check_mla(a)
-    alone = {**a, "qo_indptr": None}
-    alone |= {name: a[name][5:6] for name in ("q_nope", "q_pe")}
-    alone |= {name: a[name][1:2] for name in ("page_table", "kv_lens")}
-    for mine, all_rows in zip(run_and_check_mla(alone), together, strict=True):
-        assert_same_bits(mine, all_rows[5:6])
+    together = run_and_check_mla({**a, "plan": plan_for(a)})
+    for request, rows in ((0, slice(5)), (1, slice(5, 6))):
+        alone = {**a, "qo_indptr": None if request else a["qo_indptr"][:2]}
+        alone |= {name: a[name][rows] for name in ("q_nope", "q_pe")}
+        alone |= {name: a[name][request : request + 1] for name in ("page_table", "kv_lens")}
+        for mine, all_rows in zip(run_and_check_mla(alone), together, strict=True):
+            assert_same_bits(mine, all_rows[rows])
 
 
 @pytest.mark.parametrize(("heads", "keys"), [(2, 4100), (16, 40_000), (40, 9000)])

@@ -140,9 +140,9 @@ def plan_attention(
         )
     queries = qo_indptr, num_tokens, num_heads
     if head_dim is None:
-        units = batch * (_FIXED_PARTS if batch_invariant else 1)
+        units = batch * (_FIXED_PARTS + 2 if batch_invariant else 1)
         units += num_tokens * num_heads // _FEWEST_TILE_ROWS
-        schedule = _new_schedule(kv_lens, units, _BLOCKS_PER_COMPUTE_UNIT)
+        schedule = _new_schedule(kv_lens, units, 2 * _BLOCKS_PER_COMPUTE_UNIT)
         _plan_attention(kv_lens, *queries, causal, batch_invariant, schedule)
     else:
         native = _PLAN_GQA[checked_variant("plan_attention", dtype, head_dim)]

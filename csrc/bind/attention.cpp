@@ -58,15 +58,6 @@ PlanParams wide_plan(const Call& call, Carver& carver, const Requests& requests,
   return plan;
 }
 
-// Between them they cover every request once.
-struct Plans {
-  PlanParams each[2];
-  int count = 1;
-
-  const PlanParams* begin() const { return each; }
-  const PlanParams* end() const { return each + count; }
-};
-
 // Narrow tiles are for batches that look like decode or speculation. A batch-invariant result may
 // not depend on how the batch looks, so then they are for each request that has one token. Without
 // crews, too few waves would be at work for that.
@@ -82,12 +73,9 @@ Plans planning(const Call& call, const Requests& requests, const Settings& s,
   return Carver::carve(call, memory, [&](Carver& carver) -> Plans {
     if (!has_narrow) return {{wide_plan(call, carver, requests, s)}};
     if (!s.batch_invariant) return {{narrow_plan(call, carver, requests, s, tokens_each * group)}};
-    Requests subset = requests;
-    subset.scheduled = Requests::kOneToken;
-    const PlanParams narrow = narrow_plan(call, carver, subset, s, group);
-    if (!requests.qo_indptr) return {{narrow}};
-    subset.scheduled = Requests::kOthers;
-    return {{narrow, wide_plan(call, carver, subset, s)}, 2};
+    return Plans::by_request(
+        requests, [&](const Requests& some) { return narrow_plan(call, carver, some, s, group); },
+        [&](const Requests& some) { return wide_plan(call, carver, some, s); });
   });
 }
 

@@ -3,11 +3,25 @@
 namespace aiter_like {
 namespace {
 
-ScheduleShape dense_shape(const Call& call, const Requests& requests, bool batch_invariant) {
+// The kernel suits the mean request. A batch-invariant result may not depend on that, so then only
+// requests with one token take a narrow one.
+Plans planning(const Call& call, const Requests& requests, bool batch_invariant,
+               const OptionalTensor& memory) {
   constexpr int kPartialRows = 128;  // for each request: about 128 KiB
-  ScheduleShape shape = mla_shape(call, requests, batch_invariant);
-  if (batch_invariant) allow_fixed_parts(call, requests, kPartialRows, shape);
-  return shape;
+  const int heads = requests.heads.divisor;
+  return Carver::carve(call, memory, [&](Carver& carver) -> Plans {
+    const auto plan = [&](const Requests& some, int rows) {
+      ScheduleShape shape = mla_shape(call, some, mla_tile(rows));
+      if (batch_invariant && rows == heads) allow_fixed_parts(call, some, kPartialRows, shape);
+      return carve_plan(carver, some, shape, batch_invariant);
+    };
+    if (!batch_invariant)
+      return {{plan(requests, ceil_div(requests.tokens * heads, std::max(requests.batch, 1)))}};
+    if (!mla_tile(heads).is_narrow) return {{plan(requests, heads)}};
+    return Plans::by_request(
+        requests, [&](const Requests& some) { return plan(some, heads); },
+        [&](const Requests& some) { return plan(some, INT32_MAX); });
+  });
 }
 
 void plan_attention(const Call& call, const TensorView& kv_lens, const OptionalTensor& qo_indptr,
@@ -15,8 +29,8 @@ void plan_attention(const Call& call, const TensorView& kv_lens, const OptionalT
                     const TensorView& schedule) {
   const Requests requests =
       checked_requests(call, kv_lens, qo_indptr, Dim("num_tokens", num_tokens), num_heads, causal);
-  const ScheduleShape shape = dense_shape(call, requests, batch_invariant);
-  launch(plan_params(call, requests, shape, schedule, batch_invariant), call.stream());
+  for (const PlanParams& plan : planning(call, requests, batch_invariant, schedule))
+    launch(plan, call.stream());
 }
 AL_EXPORT(plan_attention);
 
@@ -59,21 +73,20 @@ void mla_attention(const Call& call, const TensorView& q_nope, const OptionalTen
   const SourceTensors cache{ckv_cache, kpe_cache, ckv_scale, kpe_scale, "ckv_scale", "kpe_scale"};
   const DType dtype = operand_dtype({queries, cache}, out);
   const Requests requests = checked_requests(call, kv_lens, qo_indptr, q.tokens, q.heads, causal);
-  const ScheduleShape shape = dense_shape(call, requests, batch_invariant);
-  const PlanParams planning = plan_params(call, requests, shape, plan, batch_invariant);
-  const MLAParams params{
+  MLAParams p{
       .dtype = dtype,
       .sources = {checked_source(queries, q.tokens, q.heads, q.latent, q.rope, dtype),
                   checked_source(cache, any("pages"), any("page_size"), q.latent, q.rope, dtype)},
       .has_fp8 = queries.has_fp8() || cache.has_fp8(),
       .page_list = checked_page_list(call, page_table, kv_indptr, kv_lens, ckv_cache),
-      .requests = requests,
-      .schedule = planning.schedule,
-      .output = checked_output(call, out, lse, sinks, planning, q.tokens, q.heads, q.value),
       .sm_scale = float(sm_scale),
       .profiler = checked_profiler(profile),
   };
-  if (out.numel() > 0) plan_attend_and_merge(call, planning, plan, params, params.profiler);
+  for (const PlanParams& scheduling : planning(call, requests, batch_invariant, plan)) {
+    p.requests = scheduling.requests, p.schedule = scheduling.schedule;
+    p.output = checked_output(call, out, lse, sinks, scheduling, q.tokens, q.heads, q.value);
+    if (out.numel() > 0) plan_attend_and_merge(call, scheduling, plan, p, p.profiler);
+  }
 }
 AL_EXPORT(mla_attention);
 

@@ -72,12 +72,14 @@ void sparse_mla_attention(const Call& call, const TensorView& q_nope, const Opti
                 .fixed_keys = p.extra_begin + (last.lens ? 0 : last.entries),
                 .heads = FastDiv::by(q.heads),
                 .bad_length = last.bad_length};
-  ScheduleShape shape = mla_shape(call, p.requests, batch_invariant);
+  ScheduleShape shape = mla_shape(call, p.requests, mla_tile(q.heads));
   if (extra_ckv_cache) shape.tile_keys = kMLAMostTileKeys;  // no tile may span both caches
   // An invariant plan cuts by length, but a list's padding, which counts here, may follow the
   // batch.
   const OptionalTensor& usable_plan = batch_invariant ? OptionalTensor{} : plan;
-  const PlanParams planning = plan_params(call, p.requests, shape, usable_plan, batch_invariant);
+  const PlanParams planning = Carver::carve(call, usable_plan, [&](Carver& carver) {
+    return carve_plan(carver, p.requests, shape, batch_invariant);
+  });
   p.schedule = planning.schedule;
   p.output = checked_output(call, out, lse, sinks, planning, q.tokens, q.heads, q.value);
   if (out.numel() > 0) plan_attend_and_merge(call, planning, usable_plan, p);

@@ -99,11 +99,7 @@ inline QueryDims checked_query_dims(const Call& call, const TensorView& q_nope,
   return {tokens, heads, latent, rope, value};
 }
 
-// A batch-invariant result may not depend on the other requests, so then only the heads count.
-inline ScheduleShape mla_shape(const Call& call, const Requests& requests, bool batch_invariant) {
-  const int64_t heads = requests.heads.divisor;
-  const int64_t mean_rows = ceil_div(requests.tokens * heads, int64_t{std::max(requests.batch, 1)});
-  const MLATile tile = mla_tile(batch_invariant ? heads : mean_rows);
+inline ScheduleShape mla_shape(const Call& call, const Requests& requests, const MLATile& tile) {
   ScheduleShape shape = schedule_shape(requests, tile.rows, tile.keys,
                                        call.stream().compute_units * tile.blocks_per_unit);
   shape.is_narrow = tile.is_narrow;

@@ -32,7 +32,8 @@ inline Requests checked_requests(const Call& call, const TensorView& kv_lens,
 // How many tiles of rows most requests have, as far as the host can tell, sets the gang's size.
 inline ScheduleShape schedule_shape(const Requests& requests, int tile_rows, int tile_keys,
                                     int blocks) {
-  const bool looks_even = requests.batch > 0 && requests.tokens % requests.batch == 0;
+  const bool looks_even = requests.scheduled != Requests::kOneToken && requests.batch > 0 &&
+                          requests.tokens % requests.batch == 0;
   const int tokens = looks_even ? requests.tokens / requests.batch : 1;
   const int tiles = std::max(ceil_div(tokens * requests.heads.divisor, tile_rows), 1);
   const int size = std::min(tiles <= 8 ? tiles : tiles % 4 && tiles % 3 == 0 ? 3 : 4, blocks);
@@ -95,14 +96,23 @@ inline PlanParams carve_plan(Carver& carver, const Requests& requests, const Sch
   };
 }
 
-// The schedule lies in `memory`, if there is any, and else lasts for this call.
-inline PlanParams plan_params(const Call& call, const Requests& requests,
-                              const ScheduleShape& shape, const OptionalTensor& memory,
-                              bool batch_invariant) {
-  return Carver::carve(call, memory, [&](Carver& carver) {
-    return carve_plan(carver, requests, shape, batch_invariant);
-  });
-}
+// Between them they cover every request once.
+struct Plans {
+  PlanParams each[2];
+  int count = 1;
+
+  // For batch invariance: a request's kernel then follows from its own number of tokens.
+  static Plans by_request(Requests requests, auto plan_one_token, auto plan_others) {
+    requests.scheduled = Requests::kOneToken;
+    const PlanParams first = plan_one_token(requests);
+    if (!requests.qo_indptr) return {{first}};
+    requests.scheduled = Requests::kOthers;
+    return {{first, plan_others(requests)}, 2};
+  }
+
+  const PlanParams* begin() const { return each; }
+  const PlanParams* end() const { return each + count; }
+};
 
 inline AttentionOutput checked_output(const Call& call, const TensorView& out,
                                       const OptionalTensor& lse, const OptionalTensor& sinks,
