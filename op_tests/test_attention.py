@@ -315,13 +315,15 @@ def test_an_empty_cache_is_never_read(device, batch_invariant, names):
 @pytest.mark.parametrize("cache_dtype", [None, OCP])
 def test_an_invariant_result_ignores_the_rest_of_the_batch(device, on_gpu, cache_dtype):
     tokens, others = (2048, 63) if on_gpu else (70, 3)
-    kv_lens, q_lens = [tokens] + [400] * others, [tokens] + [1] * others
+    kv_lens, q_lens = [tokens, 300, 90] + [400] * others, [tokens, 8, 9] + [1] * others
     options = {"heads": 4, "cache_dtype": cache_dtype, "batch_invariant": True}
     a = attention_arguments(device, kv_lens, q_lens, **options)
     together = run_and_check_attention(a | {"plan": attention_plan(a)})
-    for request, rows in ((0, slice(tokens)), (1, slice(tokens, tokens + 1))):
+    for request in range(4):
+        ends = a["qo_indptr"][request : request + 2]
+        rows = slice(*ends.tolist())
         alone = {name: a[name][request : request + 1] for name in ("page_table", "kv_lens")}
-        alone |= {"q": a["q"][rows], "qo_indptr": None if request else a["qo_indptr"][:2]}
+        alone |= {"q": a["q"][rows], "qo_indptr": ends - ends[0] if request < 3 else None}
         for mine, all_rows in zip(run_attention(a | alone), together, strict=True):
             assert_same_bits(mine, all_rows[rows])
 

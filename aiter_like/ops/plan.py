@@ -148,7 +148,7 @@ def plan_attention(
         native = _PLAN_GQA[checked_variant("plan_attention", dtype, head_dim)]
         # A unit is a wide tile of 128 rows or more; narrow tiles add at most one for each request.
         units = 2 * num_kv_heads * (batch + 2) + num_tokens * num_heads // 128
-        if batch_invariant:  # which schedules one-token requests apart
+        if batch_invariant:  # which schedules requests with few tokens apart
             units += (_FIXED_PARTS + 1) * num_kv_heads * (batch + 2)
         schedule = _new_schedule(kv_lens, units, 3 * _BLOCKS_PER_COMPUTE_UNIT)
         native(kv_lens, *queries, num_kv_heads, causal, window_left, batch_invariant, schedule)

@@ -59,7 +59,7 @@ PlanParams wide_plan(const Call& call, Carver& carver, const Requests& requests,
 }
 
 // Narrow tiles are for batches that look like decode or speculation. A batch-invariant result may
-// not depend on how the batch looks, so then they are for each request that has one token. Without
+// not depend on how the batch looks, so then they are for each request that fits in one. Without
 // crews, too few waves would be at work for that.
 Plans planning(const Call& call, const Requests& requests, const Settings& s,
                const OptionalTensor& memory) {
@@ -73,8 +73,10 @@ Plans planning(const Call& call, const Requests& requests, const Settings& s,
   return Carver::carve(call, memory, [&](Carver& carver) -> Plans {
     if (!has_narrow) return {{wide_plan(call, carver, requests, s)}};
     if (!s.batch_invariant) return {{narrow_plan(call, carver, requests, s, tokens_each * group)}};
+    const int few = kNarrowRows / group;
     return Plans::by_request(
-        requests, [&](const Requests& some) { return narrow_plan(call, carver, some, s, group); },
+        requests, few,
+        [&](const Requests& some) { return narrow_plan(call, carver, some, s, few * group); },
         [&](const Requests& some) { return wide_plan(call, carver, some, s); });
   });
 }

@@ -7,19 +7,21 @@ namespace {
 // requests with one token take a narrow one.
 Plans planning(const Call& call, const Requests& requests, bool batch_invariant,
                const OptionalTensor& memory) {
-  constexpr int kPartialRows = 128;  // for each request: about 128 KiB
+  constexpr int kPartialRows = 128;       // for each request: about 128 KiB
+  constexpr int kNarrowUncutKeys = 1024;  // so that a batch of 32 keeps an H100's memory busy
   const int heads = requests.heads.divisor;
   return Carver::carve(call, memory, [&](Carver& carver) -> Plans {
     const auto plan = [&](const Requests& some, int rows) {
       ScheduleShape shape = mla_shape(call, some, mla_tile(rows));
       if (batch_invariant && rows == heads) allow_fixed_parts(call, some, kPartialRows, shape);
+      if (shape.is_narrow) shape.uncut_keys = kNarrowUncutKeys;
       return carve_plan(carver, some, shape, batch_invariant);
     };
     if (!batch_invariant)
       return {{plan(requests, ceil_div(requests.tokens * heads, std::max(requests.batch, 1)))}};
     if (!mla_tile(heads).is_narrow) return {{plan(requests, heads)}};
     return Plans::by_request(
-        requests, [&](const Requests& some) { return plan(some, heads); },
+        requests, 1, [&](const Requests& some) { return plan(some, heads); },
         [&](const Requests& some) { return plan(some, INT32_MAX); });
   });
 }

@@ -32,9 +32,9 @@ inline Requests checked_requests(const Call& call, const TensorView& kv_lens,
 // How many tiles of rows most requests have, as far as the host can tell, sets the gang's size.
 inline ScheduleShape schedule_shape(const Requests& requests, int tile_rows, int tile_keys,
                                     int blocks) {
-  const bool looks_even = requests.scheduled != Requests::kOneToken && requests.batch > 0 &&
-                          requests.tokens % requests.batch == 0;
-  const int tokens = looks_even ? requests.tokens / requests.batch : 1;
+  const bool looks_even = requests.batch > 0 && requests.tokens % requests.batch == 0;
+  const int tokens =
+      std::min(looks_even ? requests.tokens / requests.batch : 1, requests.most_tokens);
   const int tiles = std::max(ceil_div(tokens * requests.heads.divisor, tile_rows), 1);
   const int size = std::min(tiles <= 8 ? tiles : tiles % 4 && tiles % 3 == 0 ? 3 : 4, blocks);
   return {tile_rows, tile_keys, size, std::min(blocks / size, kMaxGangs)};
@@ -81,9 +81,11 @@ inline void allow_fixed_parts(const Call& call, const Requests& requests, int mo
 
 inline PlanParams carve_plan(Carver& carver, const Requests& requests, const ScheduleShape& shape,
                              bool batch_invariant) {
-  const int tokens = requests.scheduled == Requests::kOneToken ? 0 : requests.tokens;
-  const int max_units = requests.head_sets * (requests.batch * shape.fixed_parts + 2 +
-                                              tokens * requests.heads.divisor / shape.unit_rows());
+  const int heads = requests.heads.divisor;
+  const bool fit_one_unit = int64_t{requests.most_tokens} * heads <= shape.unit_rows();
+  const int further_units = fit_one_unit ? 0 : requests.tokens * heads / shape.unit_rows();
+  const int max_units =
+      requests.head_sets * (requests.batch * shape.fixed_parts + 2 + further_units);
   const int ranges = shape.fixed_parts > 1 ? requests.sets_in_batch() : shape.gangs;
   return {
       .requests = requests,
@@ -102,12 +104,11 @@ struct Plans {
   int count = 1;
 
   // For batch invariance: a request's kernel then follows from its own number of tokens.
-  static Plans by_request(Requests requests, auto plan_one_token, auto plan_others) {
-    requests.scheduled = Requests::kOneToken;
-    const PlanParams first = plan_one_token(requests);
-    if (!requests.qo_indptr) return {{first}};
-    requests.scheduled = Requests::kOthers;
-    return {{first, plan_others(requests)}, 2};
+  static Plans by_request(const Requests& requests, int few_tokens, auto plan_few, auto plan_many) {
+    Requests few = requests, many = requests;
+    few.most_tokens = few_tokens, many.fewest_tokens = few_tokens + 1;
+    if (!requests.qo_indptr) return {{plan_few(few)}};
+    return {{plan_few(few), plan_many(many)}, 2};
   }
 
   const PlanParams* begin() const { return each; }

@@ -15,8 +15,8 @@ constexpr int kMaxKeys = 1 << 24;  // in one request
 constexpr int kMaxGangs = 1023;
 
 // Where a result may not depend on the rest of the batch, a request with one query is cut by its
-// own length alone, into at most kMaxFixedParts equal parts. These have up to kFixedPartKeys if
-// they can.
+// own length alone, into at most kMaxFixedParts equal parts: one, and another for every
+// kFixedPartKeys that it has begun beyond the shape's `uncut_keys`.
 constexpr int kMaxFixedParts = 8, kFixedPartKeys = 4096;
 
 // As a gang's first item's `next`: gangs take the remaining units in order, as each comes free.
@@ -48,9 +48,9 @@ struct alignas(16) MergeSummary {
 struct ScheduleShape {
   int tile_rows, tile_keys;
   int gang_size, gangs;
-  bool is_narrow =
-      false;            // a partial result costs little, and the merge can wait beside the kernel
-  int fixed_parts = 1;  // the most, in a batch-invariant schedule
+  bool is_narrow = false;  // parts cost little, and the merge can wait
+  int fixed_parts = 1;     // the most, in a batch-invariant schedule
+  int uncut_keys = kFixedPartKeys;
   int part_rows = tile_rows * gang_size;  // from one partial result to the next
 
   AL_HOST_DEVICE int unit_rows() const { return tile_rows * gang_size; }
@@ -59,8 +59,6 @@ struct ScheduleShape {
 
 // The requests of a batch.
 struct Requests {
-  enum Subset { kAll, kOneToken, kOthers };
-
   Indices kv_lens;    // [batch], optional: a request has these keys and `fixed_keys`
   Indices qo_indptr;  // [batch + 1]; if absent, each request has one query token
   int batch, tokens;
@@ -68,10 +66,10 @@ struct Requests {
   FastDiv heads;
   bool causal;
   Fault bad_length, bad_indptr;
-  int head_sets = 1;        // `heads` counts those of one set
-  int window_left = -1;     // unless negative, a query sees no key further back than this
-  Indices key_indptr{};     // [batch + 1], in place of `kv_lens`: it cuts up `fixed_keys` keys
-  Subset scheduled = kAll;  // the rest are left to another schedule
+  int head_sets = 1;     // `heads` counts those of one set
+  int window_left = -1;  // unless negative, a query sees no key further back than this
+  Indices key_indptr{};  // [batch + 1], in place of `kv_lens`: it cuts up `fixed_keys` keys
+  int fewest_tokens = 0, most_tokens = INT32_MAX;  // other requests are left to another schedule
 
   AL_HOST_DEVICE int sets_in_batch() const { return batch * head_sets; }
 };

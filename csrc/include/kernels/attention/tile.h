@@ -84,7 +84,7 @@ struct HeadTile : WorkItem {
               o.sinks ? o.sinks + head : nullptr};
     }
     const int head_in_set = head - (kv_head() - member) * p.group.divisor;
-    const int at = partial * p.schedule.shape.unit_rows() + token * p.requests.heads.divisor +
+    const int at = partial * p.schedule.shape.part_rows + token * p.requests.heads.divisor +
                    head_in_set - first_row;
     return {o.partial_out + int64_t{at} * o.width, o.partial_lse + at, nullptr};
   }

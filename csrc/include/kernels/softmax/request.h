@@ -30,7 +30,7 @@ struct Request {
   // The same, but without tokens if the request belongs to another schedule.
   static AL_DEVICE Request as_scheduled(const Requests& all, int index) {
     Request request = read(all, index);
-    if (all.scheduled == (request.tokens == 1 ? all.kOthers : all.kOneToken)) request.tokens = 0;
+    if (request.tokens < all.fewest_tokens || request.tokens > all.most_tokens) request.tokens = 0;
     return request;
   }
 };
