@@ -21,8 +21,10 @@ struct GatheredMLA {
                        kQueryStage = LoadedStages::kQueryStage;
   static constexpr bool kStartsEarly = true;
   static constexpr MLATile kTile{Stage::kRows, Stage::kRows, 1};  // BoxedMLA takes the same
+  static constexpr int kRegisters = 128;                          // at launch
   static constexpr int kLoaderRegisters = kTakesCodes ? 128 : 56, kAccumulatorRegisters = 160;
-  static constexpr int kScorerRegisters = 512 - kLoaderRegisters - 2 * kAccumulatorRegisters;
+  static constexpr int kScorerRegisters =
+      4 * kRegisters - kLoaderRegisters - 2 * kAccumulatorRegisters;
   static constexpr int kHeldSteps = (kScorerRegisters - 64) / 4;
 
   struct Shared : LoadedStages {
@@ -82,13 +84,13 @@ struct GatheredMLA {
     await_kernel_before();
     const int role = uniform(threadIdx.x / kWarpgroup);
     if (role == 3) {
-      set_registers<kThreads, kLoaderRegisters>();
+      set_registers<kRegisters, kLoaderRegisters>();
       RowLoader<X, Keys, Stage::kRows, 1, kTakesCodes>(p, shared).run();
     } else if (role == 2) {
-      set_registers<kThreads, kScorerRegisters>();
+      set_registers<kRegisters, kScorerRegisters>();
       score(p, shared);
     } else {
-      set_registers<kThreads, kAccumulatorRegisters>();
+      set_registers<kRegisters, kAccumulatorRegisters>();
       accumulate(p, shared, role);
     }
   }

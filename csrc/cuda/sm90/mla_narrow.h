@@ -21,9 +21,11 @@ struct TransposedMLA {
   static constexpr int kLaneRows = kRows / 4, kRowSteps = kRows / 16;
   static constexpr int kLoaders = kTakesCodes ? 2 : 1, kThreads = (1 + kLoaders) * kWarpgroup;
   static constexpr int kMinBlocks = kTakesCodes ? 1 : 2;  // leaves the merge registers to wait in
-  static constexpr bool kMovesRegisters = kRows > 16;     // from the loaders to the sums
-  static constexpr int kLoaderRegisters = kTakesCodes ? 136 : 56;
-  static constexpr int kAttentionRegisters = kTakesCodes ? 232 : 200;
+  static constexpr int kRegisters = kTakesCodes ? 168 : 128;  // at launch
+  static constexpr int kLoaderRegisters =
+      kRows > 16 ? (kTakesCodes ? 136 : 56) : (kTakesCodes ? 168 : 96);
+  static constexpr int kAttentionRegisters =
+      kRegisters + kLoaders * (kRegisters - kLoaderRegisters);
   static constexpr bool kStartsEarly = true;
   // A tile may start at any key, so the schedule can cut more finely than by whole tiles.
   static constexpr MLATile kTile{
@@ -277,11 +279,11 @@ struct TransposedMLA {
     shared.prepare(row_width(p), kWarpgroup);
     const int role = uniform(threadIdx.x / kWarpgroup);
     if (role > 0) [[likely]] {
-      if constexpr (kMovesRegisters) ptx::release_registers<kLoaderRegisters>();
+      set_registers<kRegisters, kLoaderRegisters>();
       await_kernel_before();
       RowLoader<X, Keys, kRows, kLoaders, kTakesCodes>(p, shared, role - 1).run();
     } else {
-      if constexpr (kMovesRegisters) ptx::claim_registers<kAttentionRegisters>();
+      set_registers<kRegisters, kAttentionRegisters>();
       await_kernel_before();
       attend(p, shared);
     }

@@ -9,10 +9,9 @@ namespace aiter_like {
 
 constexpr int kWarpgroup = 128;
 
-// For a warpgroup, where kThreads began with even shares of a compute unit's registers.
-template <int kThreads, int kRegisters>
+// For a warpgroup whose threads began with kAtLaunch registers.
+template <int kAtLaunch, int kRegisters>
 AL_DEVICE void set_registers() {
-  constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
   if constexpr (kRegisters < kAtLaunch) ptx::release_registers<kRegisters>();
   if constexpr (kRegisters > kAtLaunch) ptx::claim_registers<kRegisters>();
 }
