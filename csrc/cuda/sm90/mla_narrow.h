@@ -23,7 +23,7 @@ struct TransposedMLA {
   static constexpr int kMinBlocks = kTakesCodes ? 1 : 2;  // leaves the merge registers to wait in
   static constexpr int kRegisters = kTakesCodes ? 168 : 128;  // at launch
   static constexpr int kLoaderRegisters =
-      kRows > 16 ? (kTakesCodes ? 136 : 56) : (kTakesCodes ? 168 : 96);
+      kRows > 16 ? (kTakesCodes ? 144 : 56) : (kTakesCodes ? 168 : 96);
   static constexpr int kAttentionRegisters =
       kRegisters + kLoaders * (kRegisters - kLoaderRegisters);
   static constexpr bool kStartsEarly = true;
