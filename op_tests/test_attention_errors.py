@@ -93,6 +93,14 @@ def test_a_short_mask_skips_the_requests_that_it_lacks(device):
     assert_attention_matches(faulting(a | {"mask": short}, "mask ends before"), expected)
 
 
+def test_an_invariant_plan_and_its_call_must_agree_on_qo_indptr(device):
+    with_it = attention_arguments(device, [10, 20], [1, 1], batch_invariant=True)
+    without = with_it | {"qo_indptr": None}
+    for planned, called in ((with_it, without), (without, with_it)):
+        with pytest.raises(ValueError, match="plan must have qo_indptr="):
+            aiter_like.paged_attention(**called, plan=attention_plan(planned))
+
+
 def test_a_plan_for_another_batch_is_refused_or_a_fault(device):
     a = attention_arguments(device, [10, 20])
     a["plan"] = attention_plan(a)

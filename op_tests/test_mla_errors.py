@@ -91,6 +91,14 @@ def test_a_broken_qo_indptr_is_a_fault(device, indptr):
     run_and_check_mla(a)
 
 
+def test_an_invariant_plan_and_its_call_must_agree_on_qo_indptr(device):
+    with_it = mla_arguments(device, [10, 20], [1, 1], batch_invariant=True)
+    without = with_it | {"qo_indptr": None}
+    for planned, called in ((with_it, without), (without, with_it)):
+        with pytest.raises(ValueError, match="plan must have qo_indptr="):
+            aiter_like.mla_attention(**called, plan=plan_for(planned))
+
+
 def test_a_plan_for_another_batch_is_refused_or_a_fault(device):
     a = mla_arguments(device, [10, 20])
     a["plan"] = plan_for(a)

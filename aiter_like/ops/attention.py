@@ -12,6 +12,7 @@ from aiter_like.ops.attention_variants import DEFINES, VALUE_DIMS, Variant, chec
 from aiter_like.ops.plan import (
     AttentionPlan,
     checked_shape,
+    indptr_setting,
     schedule_of,
 )
 
@@ -117,8 +118,8 @@ def _attend(
     v_each, v_all = (None, 1.0) if v_scale is None else _tensor_and_factor(op, "v_scale", v_scale)
     causal = causal if mask is None else False
     planned = None if plan is None else schedule_of(
-        op, plan, head_dim, batch, tokens, heads, batch_invariant, causal, dtype, kv_heads,
-        window_left,
+        op, plan, head_dim, batch, tokens, heads, batch_invariant,
+        indptr_setting(qo_indptr, batch_invariant), causal, dtype, kv_heads, window_left,
     )  # fmt: skip
     if out is None:
         out = q.new_empty(tokens, heads, VALUE_DIMS[head_dim])

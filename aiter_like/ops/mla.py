@@ -9,6 +9,7 @@ from aiter_like.jit.decorator import compile_ops
 from aiter_like.ops.plan import (
     AttentionPlan,
     checked_shape,
+    indptr_setting,
     schedule_of,
 )
 from aiter_like.ops.profiler import Recorder
@@ -119,7 +120,8 @@ def mla_attention(
     (batch,) = checked_shape(op, "kv_lens", kv_lens, 1)
     planned = None
     if plan is not None:
-        planned = schedule_of(op, plan, None, batch, tokens, heads, batch_invariant, causal)
+        indptr = indptr_setting(qo_indptr, batch_invariant)
+        planned = schedule_of(op, plan, None, batch, tokens, heads, batch_invariant, indptr, causal)
     if out is None:
         out = new_output(q_nope, q_pe, tokens, heads, width, value_includes_pe)
     lse = q_nope.new_empty(tokens, heads, dtype=torch.float32) if return_lse else None

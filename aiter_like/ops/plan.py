@@ -14,10 +14,10 @@ from aiter_like.ops.attention_variants import DEFINES, checked_variant
 _SIMULATED_COMPUTE_UNITS, _FIXED_PARTS = 8, 8
 _BYTES_PER_UNIT, _BLOCKS_PER_COMPUTE_UNIT, _FEWEST_TILE_ROWS = 64, 4, 16
 
-# What a plan must share with a call. Sparse MLA has the first five, and MLA the first six.
+# What a plan must share with a call. Sparse MLA has the first five, and MLA the first seven.
 _SETTINGS = (
-    "head_dim", "batch", "num_tokens", "num_heads", "batch_invariant", "causal", "dtype",
-    "num_kv_heads", "window_left",
+    "head_dim", "batch", "num_tokens", "num_heads", "batch_invariant", "qo_indptr", "causal",
+    "dtype", "num_kv_heads", "window_left",
 )  # fmt: skip
 
 
@@ -61,6 +61,11 @@ def require_tensors(op: str, **tensors: tuple[object, int]) -> None:
     """`checked_shape` for several, each given as `name=(value, rank)`."""
     for name, (value, rank) in tensors.items():
         checked_shape(op, name, value, rank)
+
+
+def indptr_setting(qo_indptr: Tensor | None, batch_invariant: bool) -> str | None:
+    """A batch-invariant plan may hold a second schedule, but only if it had a `qo_indptr`."""
+    return "<a tensor>" if batch_invariant and qo_indptr is not None else None
 
 
 def schedule_of(op: str, plan: AttentionPlan, *settings: object) -> Tensor:
@@ -153,7 +158,7 @@ def plan_attention(
         schedule = _new_schedule(kv_lens, units, 3 * _BLOCKS_PER_COMPUTE_UNIT)
         native(kv_lens, *queries, num_kv_heads, causal, window_left, batch_invariant, schedule)
     settings = (
-        head_dim, batch, num_tokens, num_heads, batch_invariant, causal, dtype, num_kv_heads,
-        window_left,
+        head_dim, batch, num_tokens, num_heads, batch_invariant,
+        indptr_setting(qo_indptr, batch_invariant), causal, dtype, num_kv_heads, window_left,
     )  # fmt: skip
     return AttentionPlan(schedule, settings)
