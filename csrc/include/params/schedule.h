@@ -15,8 +15,8 @@ constexpr int kMaxKeys = 1 << 24;  // in one request
 constexpr int kMaxGangs = 1023;
 
 // Where a result may not depend on the rest of the batch, a request with one query is cut by its
-// own length alone, into at most kMaxFixedParts equal parts: one, and another for every
-// kFixedPartKeys that it has begun beyond the shape's `uncut_keys`.
+// own length alone, into at most kMaxFixedParts equal parts. These have up to kFixedPartKeys if
+// they can, and there are at least two if the request has more than the shape's `uncut_keys`.
 constexpr int kMaxFixedParts = 8, kFixedPartKeys = 4096;
 
 // As a gang's first item's `next`: gangs take the remaining units in order, as each comes free.

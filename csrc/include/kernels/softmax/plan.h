@@ -75,8 +75,9 @@ struct Plan {
   static AL_DEVICE int fixed_parts(const PlanParams& p, int tokens, int keys) {
     const int most = p.schedule.shape.fixed_parts;
     if (most == 1 || tokens != 1) return 1;
-    const int excess = keys - window_begin(p.requests, keys - 1) - p.schedule.shape.uncut_keys;
-    return min(1 + ceil_div(max(excess, 0), kFixedPartKeys), most);
+    const int seen = keys - window_begin(p.requests, keys - 1);
+    if (seen <= p.schedule.shape.uncut_keys) return 1;
+    return min(max(ceil_div(seen, kFixedPartKeys), 2), most);
   }
 
   static AL_DEVICE bool are_requests_alike(const PlanParams& p) {
