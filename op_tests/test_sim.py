@@ -38,6 +38,7 @@ def run_in_a_process(sources, bug, environment):
 )
 def test_the_sanitized_mode_reports(planted_sources, bug, report):
     environment = sanitizer_environment()
+    environment["ASAN_OPTIONS"] += ":detect_stack_use_after_return=1"  # the default from g++ 13 on
     if bug == EACH_BRANCH and "clang" in environment["LD_PRELOAD"]:
         pytest.skip("only a g++ build tells two shuffles apart")
     result = run_in_a_process(planted_sources, bug, environment)

@@ -42,10 +42,10 @@ class Fiber {
 
   // Returns when some fiber switches back to this one.
   [[gnu::noinline]] void switch_to(Fiber& next) {
-    if (_setjmp(registers_) != 0) return arrived();
+    if (_setjmp(registers_) != 0) return arrived(fake_stack_);
     previous = this;
 #ifdef AL_SANITIZED
-    __sanitizer_start_switch_fiber(nullptr, next.stack_, next.stack_bytes_);
+    __sanitizer_start_switch_fiber(&fake_stack_, next.stack_, next.stack_bytes_);
 #endif
     if (next.started_) _longjmp(next.registers_, 1);
     next.start();
@@ -56,9 +56,9 @@ class Fiber {
   static inline Fiber* starting;
 
   // AddressSanitizer tells us the host thread's stack only once we have left it.
-  static void arrived() {
+  static void arrived([[maybe_unused]] void* fake_stack) {
 #ifdef AL_SANITIZED
-    __sanitizer_finish_switch_fiber(nullptr, &previous->stack_, &previous->stack_bytes_);
+    __sanitizer_finish_switch_fiber(fake_stack, &previous->stack_, &previous->stack_bytes_);
 #endif
   }
 
@@ -69,13 +69,14 @@ class Fiber {
     starting = this;
     getcontext(&context);
     context.uc_stack = {.ss_sp = const_cast<void*>(stack_), .ss_flags = 0, .ss_size = kStackBytes};
-    makecontext(&context, [] { arrived(), starting->body_(); }, 0);
+    makecontext(&context, [] { arrived(starting->fake_stack_), starting->body_(); }, 0);
     setcontext(&context);
   }
 
   void (*body_)() = nullptr;
   const void* stack_ = nullptr;
   size_t stack_bytes_ = kStackBytes;
+  void* fake_stack_ = nullptr;  // where AddressSanitizer keeps locals, to see uses after return
   bool started_ = true;
   jmp_buf registers_;
 };
