@@ -59,8 +59,11 @@ def place():
 
 @pytest.fixture(scope="module")
 def distributions(place):
-    """The sdist, and the wheel that is built from it."""
-    python("-m", "build", "--no-isolation", "--outdir", place / "dist", ROOT)
+    """The sdist, and the wheel that is built from it. setuptools works inside the source tree, so
+    each of pytest's workers has a copy."""
+    local = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    source = shutil.copytree(ROOT, place / "source", ignore=local)
+    python("-m", "build", "--no-isolation", "--outdir", place / "dist", source)
     return next(place.glob("dist/*.tar.gz")), next(place.glob("dist/*.whl"))
 
 
