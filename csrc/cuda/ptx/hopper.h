@@ -70,10 +70,9 @@ AL_DEVICE bool mbarrier_test(uint32_t barrier, uint32_t parity) {
   return ended;
 }
 
-// A time limit makes the warp sleep until the phase ends. Without one it polls.
 AL_DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity) {
   asm volatile(
-      "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 1000000; "
+      "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; "
       "@!p bra again; }" ::"r"(barrier),
       "r"(parity)
       : "memory");
