@@ -25,10 +25,10 @@ class RowCursor {
 
   explicit AL_DEVICE RowCursor(const Params& p) : next_item_(Tile::first_item(p.schedule)) {}
 
-  // Moves to the next rows, and finds the `row`-th of them. Returns their source.
-  AL_DEVICE int advance(const Params& p, int row, Place& place) {
+  // Moves to the next rows, and finds the `row(source)`-th of them. Returns their source.
+  AL_DEVICE int advance(const Params& p, auto row, Place& place) {
     if (tiles_left_ > 0) [[likely]] {
-      place = keys_.place(p, p.kCache, key_ + row, entry_);
+      place = keys_.place(p, p.kCache, key_ + row(p.kCache), entry_);
       --tiles_left_, key_ += MLAStage::kRows;
       return p.kCache;
     }
@@ -36,7 +36,7 @@ class RowCursor {
       const Tile tile = Tile::read(p.schedule, p.requests.heads, next_item_);
       next_item_ = uniform(tile.next);
       if (uniform(tile.rows) <= 0) continue;
-      place = query_place(tile, p.requests.heads, row);
+      place = query_place(tile, p.requests.heads, row(p.kQueries));
       tiles_left_ = key_tiles(tile), key_ = uniform(tile.key_begin);
       keys_ = PagedKeys(p, tile);
       return Params::kQueries;
@@ -116,35 +116,53 @@ struct BoxedMLA {
     launch_kernel<BoxedMLA>({p.schedule.shape.blocks()}, boxed, stream);
   }
 
-  // A box is copied by the warp that has its first row, if that row exists.
-  static AL_DEVICE void refill(const Boxed& p, RowCursor& cursor, Stage& stage, StageNotes& notes) {
-    const int first_row = uniform(wave_id()) * kWarpRows, row = first_row + lane_id() % kWarpRows;
+  // A warp's rows in the next refill, and where the box that holds them starts.
+  struct Refill {
+    int source, outer, inner;
+    uint8_t exists;
+  };
+
+  // This is slow beside wgmma, so it is done before the stage is free.
+  static AL_DEVICE Refill find_refill(const Boxed& p, RowCursor& cursor) {
+    const int first_row = uniform(wave_id()) * kWarpRows;
+    const auto row = [&](int source) {
+      return lane_id() < kWarpRows ? first_row & -p.boxes[source].rows
+                                   : first_row + lane_id() % kWarpRows;
+    };
     Place place;
     const int source = cursor.advance(p, row, place);
-    if (source == cursor.kEnd) return;
+    cursor.look_ahead(p, row(p.kCache));
+    return {source, uniform(place.outer), uniform(place.inner),
+            uint8_t(ballot(bool(place)) >> kWarpRows)};
+  }
+
+  // If a box's first row exists, the warps that have its rows share out its panels.
+  static AL_DEVICE void refill(const Boxed& p, const Refill& next, Stage& stage,
+                               StageNotes& notes) {
+    if (next.source == RowCursor::kEnd) return;
     const Span span;
-    const Boxes& boxes = p.boxes[source];
-    const uint8_t exists = ballot(bool(place));
-    const int outer = uniform(place.outer), inner = uniform(place.inner);
+    const Boxes& boxes = p.boxes[next.source];
+    const int warp = uniform(wave_id()), sharers = boxes.rows / kWarpRows;
+    const int panels = next.outer >= 0 ? ceil_div(row_width(p), Panel::kColumns) : 0;
     const bool is_elected = ptx::elect_one();
     if (is_elected) {
-      const bool copies = outer >= 0 && (first_row & (boxes.rows - 1)) == 0;
-      const int panels = copies ? ceil_div(row_width(p), Panel::kColumns) : 0;
       const uint32_t barrier = notes.loaded.address();
-      notes.exists_bytes[first_row / kWarpRows] = exists;
-      ptx::mbarrier_arrive_expecting(barrier, panels * boxes.rows * Panel::kRowBytes);
+      const uint32_t first = stage.address() + (warp & -sharers) * kWarpRows * Panel::kRowBytes;
+      const int first_panel = warp & (sharers - 1);
+      const int shares = (panels - first_panel + sharers - 1) & -sharers;  // of 8 rows of a panel
+      notes.exists_bytes[warp] = next.exists;
+      ptx::mbarrier_arrive_expecting(barrier, shares * kWarpRows * Panel::kRowBytes);
       AL_NO_UNROLL
-      for (int panel = 0; panel < panels; ++panel) {
+      for (int panel = first_panel; panel < panels; panel += sharers) {
         const bool is_rope = panel * Panel::kColumns == p.sources[0].latent.width;
-        const uint32_t to = stage.address(panel) + first_row * Panel::kRowBytes;
+        const uint32_t to = first + panel * Panel::kBytes;
         const ptx::TensorMap& map = is_rope ? boxes.rope : boxes.latent;
         const int column = is_rope ? 0 : panel * Panel::kColumns;
-        p.is_read_once ? ptx::stream_box(to, map, barrier, column, inner, outer)
-                       : ptx::copy_box(to, map, barrier, column, inner, outer);
+        p.is_read_once ? ptx::stream_box(to, map, barrier, column, next.inner, next.outer)
+                       : ptx::copy_box(to, map, barrier, column, next.inner, next.outer);
       }
     }
     arrive(notes.loaded, !is_elected);
-    cursor.look_ahead(p, row);
     span.end(p.profiler, Profiler::kLoad, threadIdx.x == 0);
   }
 
@@ -246,6 +264,7 @@ struct BoxedMLA {
       for (int left = key_tiles(tile); left > 0; ring.advance()) {
         Stage& stage = shared.stages[ring.stage];
         StageNotes& notes = shared.notes[ring.stage];
+        const Refill next = find_refill(p, cursor);
         notes.weighted.wait(ring.parity);
         if (idle_stages > 0) {
           --idle_stages;
@@ -253,7 +272,7 @@ struct BoxedMLA {
           output.add(half, stage, notes, --left == 0, shared.normalize);
           ptx::sync_named<kAccumulatorsOnly, 2 * kWarpgroup>();
         }
-        refill(p, cursor, stage, notes);
+        refill(p, next, stage, notes);
       }
       idle_stages = 1;
       output.store(p, half, item);
