@@ -16,17 +16,20 @@ void claim_registers() {}
 
 inline int named_arrivals[16];
 
+inline void arrive_named(int id, int threads) {
+  if (++named_arrivals[id] < threads) return;
+  named_arrivals[id] = 0;
+  sim::wake(&named_arrivals[id]);
+}
+
 template <int kId, int kThreads>
 void arrive_named() {
-  if (++named_arrivals[kId] < kThreads) return;
-  named_arrivals[kId] = 0;
-  sim::wake(&named_arrivals[kId]);
+  arrive_named(kId, kThreads);
 }
 
 inline void sync_named(int id, int threads) {
-  if (++named_arrivals[id] < threads) return sim::park_on(&named_arrivals[id], "a named barrier");
-  named_arrivals[id] = 0;
-  sim::wake(&named_arrivals[id]);
+  arrive_named(id, threads);
+  if (named_arrivals[id] > 0) sim::park_on(&named_arrivals[id], "a named barrier");
 }
 
 template <int kId, int kThreads>
