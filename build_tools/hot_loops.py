@@ -6,7 +6,7 @@ python -m build_tools.hot_loops
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -59,6 +59,7 @@ class Loop:
     work: dict[str, int]  # other instructions, as for `cheapest_turn`
     last_wave: dict[str, int] | None = None  # its work, if it has a job of its own
     defines: tuple[str, ...] = ()
+    inner_lap: dict[str, int] | None = None  # the work of an inner loop that goes round once more
 
 
 # What marks each way to dequantise a pair of codes, on gfx942 and on gfx950.
@@ -68,35 +69,57 @@ _DEQUANTIZING: dict[int, dict[str, tuple[str, ...]]] = {
 }
 
 
+def _products(depth: int, speedup: int) -> dict[str, int]:
+    """`depth` is that of all the 16 x 16 products."""
+    return {"v_mfma": depth // 16 // speedup}
+
+
 def _attention_loops(speedup: int) -> Iterator[Loop]:
-    def products(depth: int, writes: int) -> dict[str, int]:
-        """`depth` is that of all the 16 x 16 products."""
-        return {"v_mfma": depth // 16 // speedup, "ds_write_b128": writes}
+    def products(writes: int) -> dict[str, int]:
+        return _products(512, speedup) | {"ds_write_b128": writes}
 
     tiled = "TiledAttention<bf16, 128, 128, "
-    yield Loop("GQA decode", "attention", tiled + "1,", 1, 16, 32 * 512, products(512, 16))
+    yield Loop("GQA decode", "attention", tiled + "1,", 1, 16, 32 * 512, products(16))
     for dim, keys in ((128, 32 * speedup), (192, 32 * speedup), (64, 64)):
         title = "GQA prefill" + f", heads of {dim}" * (dim != 128)
         loads, defines = -(-keys * dim // 4096) * 2, DEFINES[torch.bfloat16, dim]
         mfmas = keys * (dim + VALUE_DIMS[dim]) // 256 // speedup
         work = {"v_mfma": mfmas, "v_exp": keys // 2, "ds_write": loads}
         yield Loop(title, "attention", "PairedAttention", 8, loads, 0, work, defines=defines)
-    yield Loop("GQA prefill, portable", "attention", tiled + "8,", 8, 4, 0, products(512, 4))
-    for title, family, form, waves, depth in (
-        ("MLA, 16 heads", "mla", "PagedKeys, 1,", 4, 576),
-        ("MLA, 64 heads", "mla", "PagedKeys, 4,", 8, 1088),
-        ("sparse MLA, 64 heads", "sparse", "SlotKeys, 4,", 8, 1088),
+    yield Loop("GQA prefill, portable", "attention", tiled + "8,", 8, 4, 0, products(4))
+
+
+def _mla_loops(speedup: int) -> Iterator[Loop]:
+    for title, family, kernel, waves, depth, tiles in (
+        ("MLA, 16 heads", "mla", "TiledMLA<bf16", 4, 576, 1),
+        ("MLA, 64 heads", "mla", "ListedMLA<bf16", 8, 1088, speedup),
+        ("sparse MLA, 64 heads", "sparse", "ListedMLA<bf16", 8, 1088, speedup),
     ):
-        kernel, runs = "TiledMLA<bf16, " + form, 32 // waves  # of the latent; RoPE is one more
+        keys = 32 * tiles
+        runs = keys // waves  # of the latent; RoPE is one more
         # Naming the values' transposes keeps the turn from taking both copies of the scoring.
         values = {"ds_read_b64_tr": 4 * waves} if speedup == 2 else {"v_perm": 8 * waves + 4}
-        work = products(depth, runs + 1) | values | {"v_mad_u64": 8, "v_mul_lo_u32": 1}
-        yield Loop(title, family, kernel, waves, runs + 1, 32 * 1152, work)
-        work = work | {"v_mad_u64": 12 + runs, "global_load_ubyte": runs // 2}
+        tile = _products(depth, speedup) | values
+        loop = partial(Loop, family=family, kernel=kernel, waves=waves)
+        if kernel.startswith("Tiled"):  # it finds its rows in every turn
+            work = tile | {"ds_write_b128": runs + 1, "v_mad_u64": 8, "v_mul_lo_u32": 1}
+            scales = {"v_mad_u64": 12 + runs}
+        else:  # two of the writes are a tile's scores
+            work, scales = tile | {"ds_write_b128": runs + 3}, {}
+            loop = partial(loop, inner_lap=tile if tiles == 2 else None)
+        yield loop(title, loads=runs + 1, memory_bytes=keys * 1152, work=work)
+        work = work | scales | {"global_load_ubyte": runs // 2}
         for suffix, each_pair in _DEQUANTIZING[speedup].items():
             more = {name: work.get(name, 0) + 4 * runs for name in each_pair}
-            yield Loop(title + suffix, family, kernel, waves, runs // 2 + 1, 32 * 656, work | more)
-    work = products(2048, 0) | {"v_cvt_(pk_f32|scalef32_pk_f16)_fp8": 64}
+            if kernel.startswith("Listed") and "v_pk_mul_f32" not in each_pair:
+                more["v_min3?_u32"] = 1  # checks that the scales are moderate
+            yield loop(
+                title + suffix, loads=runs // 2 + 1, memory_bytes=keys * 656, work=work | more
+            )
+
+
+def _indexer_loops(speedup: int) -> Iterator[Loop]:
+    work = _products(2048, speedup) | {"v_cvt_(pk_f32|scalef32_pk_f16)_fp8": 64}
     yield Loop("indexer, decode", "indexer", "IndexerScores", 4, 8, 256 * 132, work)
     yield Loop("indexer, prefill", "indexer", "IndexerScores", 4, 8, 0, work)
 
@@ -124,7 +147,8 @@ def _streaming_loops(speedup: int) -> Iterator[Loop]:
 
 def loops(arch: str) -> list[Loop]:
     speedup = 2 if arch == "gfx950" else 1  # of an MFMA, and of rounding to bf16
-    return [*_attention_loops(speedup), *_streaming_loops(speedup)]
+    kinds = (_attention_loops, _mla_loops, _indexer_loops, _streaming_loops)
+    return [loop for kind in kinds for loop in kind(speedup)]
 
 
 def recipe_of(loop: Loop, arch: str) -> Recipe:
@@ -169,10 +193,13 @@ class Estimate:
 
 def estimate(loop: Loop, arch: str) -> Estimate:
     unit, turn, waves = UNITS[arch], turn_of(loop, arch), resident_waves(loop, arch)
+    in_flight = loads_in_flight(turn)
+    if loop.inner_lap:
+        turn += turn_of(loop, arch, loop.inner_lap)
     block = turn * (loop.waves - 1) + (
         turn_of(loop, arch, loop.last_wave) if loop.last_wave else turn
     )
-    simds, in_flight = min(waves, _SIMDS), loads_in_flight(turn)
+    simds = min(waves, _SIMDS)
     memory = loop.memory_bytes / unit.memory_rate * unit.clock
     mfma = 16 * (count(block, "v_mfma") + count(block, "v_mfma_f32_32x32")) / simds
     cycles = {

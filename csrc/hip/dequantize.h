@@ -6,6 +6,8 @@
 
 namespace aiter_like {
 
+constexpr bool kRoundsInHardware = AL_ARCH != 942;
+
 // For values that bf16 holds exactly.
 AL_DEVICE uint32_t truncate_pair(Floats<2> x) {
   return upper_halves(bit_cast<uint32_t>(x[0]), bit_cast<uint32_t>(x[1]));
@@ -14,7 +16,7 @@ AL_DEVICE uint32_t truncate_pair(Floats<2> x) {
 // gfx942 has no instruction that rounds to bf16. But 65535 x rounds away just the 16 bits that bf16
 // lacks, ties to even, so 65536 x less that is the result. A zero loses its sign.
 AL_DEVICE uint32_t round_moderate_pair(Floats<2> x) {
-  if constexpr (AL_ARCH != 942) return pack_pair(bf16{}, x[0], x[1]);
+  if constexpr (kRoundsInHardware) return pack_pair(bf16{}, x[0], x[1]);
   return truncate_pair(amdgcn::fma_pair(x, 65536, amdgcn::multiply_pair(x, -65535)));
 }
 
@@ -34,29 +36,37 @@ AL_DEVICE uint32_t shifted_pair(uint32_t codes, float power) {
 #endif
 }
 
-AL_DEVICE Packed<bf16, 16> dequantize_run(bf16, const Packed<fp8, 16>& codes, DType dtype,
-                                          float scale) {
-  // Between 2^-100 and 2^100, no step overflows or gives a subnormal.
-  const uint32_t bits = bit_cast<uint32_t>(scale);
-  const bool is_moderate = bits - ((127 - 100) << 23) <= 200 << 23;
-  if (dtype != kNativeE4M3 || !is_moderate) [[unlikely]]
-    return narrow<bf16>(from_e4m3(codes, dtype) * scale);
+// Between 2^-100 and 2^100, no step overflows or gives a subnormal.
+AL_DEVICE bool is_moderate(uint32_t scale_bits) {
+  return scale_bits - ((127 - 100) << 23) <= 200 << 23;
+}
 
+AL_DEVICE bool has_mantissa(uint32_t scale_bits) { return scale_bits << 9 != 0; }
+
+// For the hardware's own flavour. The scale must be moderate, unless the hardware does the
+// rounding.
+template <bool kIsPowerOfTwo>
+AL_DEVICE Packed<bf16, 16> dequantize_quickly(const Packed<fp8, 16>& codes, float scale) {
+  const auto pair = [&]<bool kUpperHalf>(int w, std::bool_constant<kUpperHalf>) {
+    if constexpr (kIsPowerOfTwo) return shifted_pair<kUpperHalf>(codes.word[w], scale);
+    return round_moderate_pair(scaled_pair<kUpperHalf>(codes.word[w], scale));
+  };
   Packed<bf16, 16> run;
-  if (bits << 9 == 0) {
-    AL_UNROLL
-    for (int w = 0; w < 4; ++w) {
-      run.word[2 * w] = shifted_pair<false>(codes.word[w], scale);
-      run.word[2 * w + 1] = shifted_pair<true>(codes.word[w], scale);
-    }
-  } else {
-    AL_UNROLL
-    for (int w = 0; w < 4; ++w) {
-      run.word[2 * w] = round_moderate_pair(scaled_pair<false>(codes.word[w], scale));
-      run.word[2 * w + 1] = round_moderate_pair(scaled_pair<true>(codes.word[w], scale));
-    }
+  AL_UNROLL
+  for (int w = 0; w < 4; ++w) {
+    run.word[2 * w] = pair(w, std::false_type{});
+    run.word[2 * w + 1] = pair(w, std::true_type{});
   }
   return run;
+}
+
+AL_DEVICE Packed<bf16, 16> dequantize_run(bf16, const Packed<fp8, 16>& codes, DType dtype,
+                                          float scale) {
+  const uint32_t bits = bit_cast<uint32_t>(scale);
+  if (dtype != kNativeE4M3 || !is_moderate(bits)) [[unlikely]]
+    return narrow<bf16>(from_e4m3(codes, dtype) * scale);
+  return has_mantissa(bits) ? dequantize_quickly<false>(codes, scale)
+                            : dequantize_quickly<true>(codes, scale);
 }
 
 }  // namespace aiter_like
