@@ -5,12 +5,14 @@ import torch
 
 import aiter_like
 from aiter_like.cases.mla import mla_arguments, run_and_check_mla
-from aiter_like.device import native_e4m3
 from aiter_like.jit.target import target_for
 from aiter_like.reference.common import group_dequantize
 from aiter_like.testing import assert_same_bits
 
-pytestmark = pytest.mark.quick
+pytestmark = [
+    pytest.mark.quick,
+    pytest.mark.parametrize("flavour", [torch.float8_e4m3fn, torch.float8_e4m3fnuz], ids=str),
+]
 
 # Each changes some or all of a cache's scales, which start as powers of two near 2^-7.
 SCALES = {
@@ -33,8 +35,8 @@ def _on_amd(device):
 
 @pytest.mark.parametrize("heads", [16, 40])
 @pytest.mark.parametrize("kind", SCALES)
-def test_codes_give_the_bits_of_their_rounded_values(device, kind, heads):
-    scaling = (native_e4m3(device), "fp32", 64)
+def test_codes_give_the_bits_of_their_rounded_values(device, flavour, kind, heads):
+    scaling = (flavour, "fp32", 64)
     a = mla_arguments(device, [70], heads=heads, latent_dim=448, cache_scaling=scaling)
     a["q_nope"].zero_()  # so that huge keys score modestly
     a["ckv_scale"] = SCALES[kind](a["ckv_scale"])
@@ -44,10 +46,8 @@ def test_codes_give_the_bits_of_their_rounded_values(device, kind, heads):
     assert_same_bits(out, aiter_like.mla_attention(**a | {"ckv_cache": values, "ckv_scale": None}))
 
 
-def test_rows_are_listed_in_several_batches_and_some_are_missing(device):
+def test_rows_are_listed_in_several_batches_and_some_are_missing(device, flavour):
     options = {"heads": 40, "latent_dim": 64, "page_size": 3, "batch_invariant": True}
-    a = mla_arguments(
-        device, [850], [2], cache_scaling=(native_e4m3(device), "e8m0", 32), **options
-    )
+    a = mla_arguments(device, [850], [2], cache_scaling=(flavour, "e8m0", 32), **options)
     a["page_table"][0, 1::7] = -1
     run_and_check_mla(a)
