@@ -70,7 +70,8 @@ def test_amd_code_uses_the_instructions_it_was_written_for(family, arch):
 
 
 HELD_LOOPS = ["GQA decode", "GQA prefill", "MLA, 16 heads", "MLA, 64 heads", "indexer, decode",
-              "RMS norm", "MoE combine"]  # fmt: skip
+              "MLA, 64 heads, fp8", "sparse MLA, 64 heads, fp8, any scale", "RMS norm",
+              "MoE combine"]  # fmt: skip
 
 
 @pytest.mark.parametrize("arch", UNITS)
