@@ -101,21 +101,22 @@ def _mla_loops(speedup: int) -> Iterator[Loop]:
         values = {"ds_read_b64_tr": 4 * waves} if speedup == 2 else {"v_perm": 8 * waves + 4}
         tile = _products(depth, speedup) | values
         loop = partial(Loop, family=family, kernel=kernel, waves=waves)
-        if kernel.startswith("Tiled"):  # it finds its rows in every turn
+        if is_tiled := kernel.startswith("Tiled"):  # it finds its rows in every turn
             work = tile | {"ds_write_b128": runs + 1, "v_mad_u64": 8, "v_mul_lo_u32": 1}
-            scales = {"v_mad_u64": 12 + runs}
         else:  # two of the writes are a tile's scores
-            work, scales = tile | {"ds_write_b128": runs + 3}, {}
+            work = tile | {"ds_write_b128": runs + 3}
             loop = partial(loop, inner_lap=tile if tiles == 2 else None)
         yield loop(title, loads=runs + 1, memory_bytes=keys * 1152, work=work)
-        work = work | scales | {"global_load_ubyte": runs // 2}
+        scales = runs // 2
         for suffix, each_pair in _DEQUANTIZING[speedup].items():
             more = {name: work.get(name, 0) + 4 * runs for name in each_pair}
-            if kernel.startswith("Listed") and "v_pk_mul_f32" not in each_pair:
-                more["v_min3?_u32"] = 1  # checks that the scales are moderate
-            yield loop(
-                title + suffix, loads=runs // 2 + 1, memory_bytes=keys * 656, work=work | more
-            )
+            if is_tiled:
+                more |= {"global_load_ubyte": scales, "v_mad_u64": 12 + runs}
+            elif suffix == ", fp8":  # e8m0 is decoded, and its range checked
+                more |= {"global_load_ubyte": scales, "v_max_u32": scales + 1, "v_min3?_u32": 1}
+            else:  # gfx950 needs no check of their range
+                more |= {"global_load_dword$": scales, "v_min3?_u32": 2 - speedup}
+            yield loop(title + suffix, loads=scales + 1, memory_bytes=keys * 656, work=work | more)
 
 
 def _indexer_loops(speedup: int) -> Iterator[Loop]:

@@ -42,7 +42,8 @@ def test_codes_give_the_bits_of_their_rounded_values(device, flavour, kind, head
     a["ckv_scale"] = SCALES[kind](a["ckv_scale"])
     values = group_dequantize(a["ckv_cache"], a["ckv_scale"]).bfloat16()
     out = aiter_like.mla_attention(**a)
-    assert out.isfinite().all() and out.any()
+    assert out.isfinite().all()
+    assert out.any()
     assert_same_bits(out, aiter_like.mla_attention(**a | {"ckv_cache": values, "ckv_scale": None}))
 
 

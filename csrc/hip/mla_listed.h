@@ -76,61 +76,86 @@ struct ListedMLA {
             uint64_t(from.rope.data.at(place.outer, place.inner))};
   }
 
+  // The rows of an item that come from one source: first its queries, and then each cache's keys.
+  struct Stretch {
+    int source, begin, end;
+
+    AL_DEVICE bool is_queries() const { return source == Params::kQueries; }
+
+    AL_DEVICE Stretch following(const Params& p, const Tile& tile) const {
+      const int first = is_queries() ? tile.key_begin : end, from = Keys::source(p, first);
+      return {from, first, min(tile.key_end, Keys::source_end(p, from))};
+    }
+  };
+
+  // Each of the first kBatch threads finds one row of the batch with which `rows` begins.
+  struct Finder {
+    Keys keys;
+    PendingIndex entry{};
+
+    static AL_DEVICE bool is_idle() { return uniform(wave_id()) >= kBatch / kWaveSize; }
+
+    AL_DEVICE void list(const Params& p, Shared& shared, const Tile& tile, const Stretch& rows) {
+      if (is_idle() || rows.begin >= rows.end) return;
+      const int row = rows.begin + threadIdx.x;
+      const Place place = rows.is_queries() ? query_place(tile, p.requests.heads, row)
+                                            : keys.place(p, rows.source, row, entry);
+      shared.list[threadIdx.x] = addresses_of(p.sources[rows.source], place);
+    }
+
+    // Asks for the entries of the batch after, which may be of the next source.
+    AL_DEVICE void look_ahead(const Params& p, const Tile& tile, Stretch rows) {
+      if (is_idle()) return;
+      rows.begin += kBatch;
+      if (rows.begin >= rows.end) rows = rows.following(p, tile);
+      entry = keys.find(p, rows.source, rows.begin + threadIdx.x).load();
+    }
+  };
+
+  // Each turn fetches the rows from `next` on, and calls `use` for each tile of those before.
+  static AL_DEVICE void walk(const Params& p, Shared& shared, const Tile& tile, Finder& finder,
+                             const Stretch& rows, auto use) {
+    const auto [source, begin, end] = rows;
+    Staged staged(p.sources[source]);
+    finder.list(p, shared, tile, rows);
+    sync_block();
+    for (int next = begin; next == begin || next < end + kTurn; next += kTurn) {
+      const Span loading;
+      const int in_batch = unsigned(next - begin) % kBatch;
+      const Addresses at = shared.list[in_batch + Staged::row()];
+      sync_block();
+      settle_loads();
+      if (next > begin) staged.commit(p.sources[source], shared);
+      if (in_batch == kBatch - kTurn) finder.list(p, shared, tile, {source, next + kTurn, end});
+      if (next < end) {
+        staged.fetch(p.sources[source], at);
+        if (in_batch == 0) finder.look_ahead(p, tile, {source, next, end});
+      }
+      if (next == begin) continue;
+      sync_block();
+      loading.end(p.profiler, Profiler::kLoad, threadIdx.x == 0);
+
+      const Span computing;
+      AL_NO_UNROLL
+      for (int t = 0; t < kTiles; ++t) use(shared.tiles[t], next - kTurn + t * kKeys);
+      computing.end(p.profiler, Profiler::kCompute, threadIdx.x == 0);
+    }
+  }
+
   static AL_DEVICE void process(const Params& p, Shared& shared, const Tile& tile) {
     const int width = p.sources[0].latent.width + p.sources[0].rope.width;
-    const Keys keys = move_words(Keys(p, tile), uniform);
+    Finder finder{Keys(p, tile)};
     Wave wave;
     wave.visible_end[0] = tile.visible_end(p.requests, wave.first_row() + WaveMatrix<X>::row(0));
-    const bool is_finder = wave.index < kBatch / kWaveSize;
-
-    // The queries come first, by the same road, and then the keys of each source.
-    int source = Params::kQueries, begin = 0, end = kTile.rows;
+    Stretch rows{Params::kQueries, 0, kTile.rows};
     do {
-      const RowSource& from = p.sources[source];
-      const bool is_queries = source == Params::kQueries;
-      PendingIndex entry;
-      const auto look_up = [&](int first) {
-        if (!is_queries) entry = keys.find(p, source, first + threadIdx.x).load();
-      };
-      const auto list_batch = [&](int first) {
-        const int row = first + threadIdx.x;
-        shared.list[threadIdx.x] =
-            addresses_of(from, is_queries ? query_place(tile, p.requests.heads, row)
-                                          : keys.place(p, source, row, entry));
-        look_up(first + kBatch);
-      };
-      if (is_finder) look_up(begin), list_batch(begin);
-      sync_block();
-
-      // Each turn fetches the rows from `next` on, and uses those before.
-      Staged staged(from);
-      for (int next = begin; next == begin || next < end + kTurn; next += kTurn) {
-        const Span loading;
-        const Addresses at = shared.list[(next - begin) % unsigned(kBatch) + Staged::row()];
-        sync_block();
-        settle_loads();
-        if (next > begin) staged.commit(from, shared);
-        if (is_finder && (next + kTurn - begin) % kBatch == 0) list_batch(next + kTurn);
-        if (next < end) staged.fetch(from, at);
-        if (next == begin) continue;
-        sync_block();
-        loading.end(p.profiler, Profiler::kLoad, threadIdx.x == 0);
-
-        const Span computing;
-        AL_NO_UNROLL
-        for (int t = 0; t < kTiles; ++t) {
-          const int first = next - kTurn + t * kKeys;
-          if (is_queries && first == wave.first_row() / kKeys * kKeys)
-            wave.take_queries(shared.tiles[t], width);
-          if (!is_queries && first < end) wave.attend(p, shared.tiles[t], width, first);
-        }
-        computing.end(p.profiler, Profiler::kCompute, threadIdx.x == 0);
-      }
-
-      begin = is_queries ? tile.key_begin : end;
-      source = keys.source(p, begin);
-      end = min(tile.key_end, keys.source_end(p, source));
-    } while (begin < end);
+      walk(p, shared, tile, finder, rows, [&](auto& landed, int first) {
+        if (rows.is_queries() && first == wave.first_row() / kKeys * kKeys)
+          wave.take_queries(landed, width);
+        if (!rows.is_queries() && first < rows.end) wave.attend(p, landed, width, first);
+      });
+      rows = rows.following(p, tile);
+    } while (rows.begin < rows.end);
     wave.finish(p, tile);
   }
 
