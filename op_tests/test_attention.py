@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from invariance import assert_same_bits_alone
 
 import aiter_like
 from aiter_like import AttentionRope
@@ -320,12 +321,7 @@ def test_an_invariant_result_ignores_the_rest_of_the_batch(device, on_gpu, cache
     a = attention_arguments(device, kv_lens, q_lens, **options)
     together = run_and_check_attention(a | {"plan": attention_plan(a)})
     for request in range(4):
-        ends = a["qo_indptr"][request : request + 2]
-        rows = slice(*ends.tolist())
-        alone = {name: a[name][request : request + 1] for name in ("page_table", "kv_lens")}
-        alone |= {"q": a["q"][rows], "qo_indptr": ends - ends[0] if request < 3 else None}
-        for mine, all_rows in zip(run_attention(a | alone), together, strict=True):
-            assert_same_bits(mine, all_rows[rows])
+        assert_same_bits_alone(run_attention, a, together, request)
 
 
 @pytest.mark.parametrize(
@@ -337,10 +333,7 @@ def test_a_long_invariant_request_is_cut_by_its_own_length(device, on_gpu, kv_he
     a = attention_arguments(device, kv_lens, q_lens, batch_invariant=True, **options)
     a["sinks"] = torch.randn(2 * kv_heads, device=device) + 8
     together = run_and_check_attention(a | {"plan": attention_plan(a)})
-    alone = {name: a[name][1:2] for name in ("page_table", "kv_lens")}
-    alone |= {"q": a["q"][3:4], "qo_indptr": None}
-    for mine, all_rows in zip(run_attention(a | alone), together, strict=True):
-        assert_same_bits(mine, all_rows[3:4])
+    assert_same_bits_alone(run_attention, a, together, 1)
 
 
 @pytest.mark.gpu

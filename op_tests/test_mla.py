@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from invariance import assert_same_bits_alone
 
 import aiter_like
 from aiter_like.cases.mla import (
@@ -207,12 +208,8 @@ def test_an_empty_cache_is_never_read(device):
 def test_an_invariant_result_ignores_the_rest_of_the_batch(device, heads):
     a = mla_arguments(device, [30, 600, 7], [5, 1, 1], heads=heads, batch_invariant=True)
     together = run_and_check_mla({**a, "plan": plan_for(a)})
-    for request, rows in ((0, slice(5)), (1, slice(5, 6))):
-        alone = {**a, "qo_indptr": None if request else a["qo_indptr"][:2]}
-        alone |= {name: a[name][rows] for name in ("q_nope", "q_pe")}
-        alone |= {name: a[name][request : request + 1] for name in ("page_table", "kv_lens")}
-        for mine, all_rows in zip(run_and_check_mla(alone), together, strict=True):
-            assert_same_bits(mine, all_rows[rows])
+    for request in (0, 1):
+        assert_same_bits_alone(run_and_check_mla, a, together, request)
 
 
 @pytest.mark.parametrize(("heads", "keys"), [(2, 4100), (16, 40_000), (40, 9000)])
@@ -223,11 +220,7 @@ def test_a_long_invariant_request_is_cut_by_its_own_length(device, on_gpu, heads
     a = mla_arguments(device, lens, [3, 1, 0, 1], batch_invariant=True, **options)
     a["sinks"] = torch.randn(heads, device=device) + 8
     together = run_and_check_mla({**a, "plan": plan_for(a)})
-    alone = {**a, "qo_indptr": None}
-    alone |= {name: a[name][3:4] for name in ("q_nope", "q_pe")}
-    alone |= {name: a[name][1:2] for name in ("page_table", "kv_lens")}
-    for mine, all_rows in zip(run_and_check_mla(alone), together, strict=True):
-        assert_same_bits(mine, all_rows[3:4])
+    assert_same_bits_alone(run_and_check_mla, a, together, 1)
 
 
 def test_split_results_have_the_same_bits_on_every_run(device, on_gpu):
