@@ -1,11 +1,11 @@
-"""AMD's MLA dequantises in several ways, by the kind of scale. All must give the same bits."""
+"""MLA dequantises in several ways, by vendor and kind of scale. All must give the same bits."""
 
 import pytest
 import torch
 
 import aiter_like
 from aiter_like.cases.mla import mla_arguments, run_and_check_mla
-from aiter_like.jit.target import target_for
+from aiter_like.cases.sparse import sparse_arguments
 from aiter_like.reference.common import group_dequantize
 from aiter_like.testing import assert_same_bits
 
@@ -27,10 +27,17 @@ SCALES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _on_amd(device):
-    if target_for(device).vendor != "hip":
-        pytest.skip("for AMD's kernels")
+def assert_codes_act_as_rounded_values(op, a, fields):
+    """`fields` maps each fp8 argument to its scale's."""
+    rounded = dict(a)
+    for data, scale in fields.items():
+        codes, scales = a[data], a[scale]
+        exact = group_dequantize(codes, scales) if scales.dim() == 3 else codes.float() * scales
+        rounded |= {data: exact.bfloat16(), scale: None}
+    out = op(**a)
+    assert out.isfinite().all()
+    assert out.any()
+    assert_same_bits(out, op(**rounded))
 
 
 @pytest.mark.parametrize("heads", [16, 40])
@@ -40,11 +47,24 @@ def test_codes_give_the_bits_of_their_rounded_values(device, flavour, kind, head
     a = mla_arguments(device, [70], heads=heads, latent_dim=448, cache_scaling=scaling)
     a["q_nope"].zero_()  # so that huge keys score modestly
     a["ckv_scale"] = SCALES[kind](a["ckv_scale"])
-    values = group_dequantize(a["ckv_cache"], a["ckv_scale"]).bfloat16()
-    out = aiter_like.mla_attention(**a)
-    assert out.isfinite().all()
-    assert out.any()
-    assert_same_bits(out, aiter_like.mla_attention(**a | {"ckv_cache": values, "ckv_scale": None}))
+    assert_codes_act_as_rounded_values(aiter_like.mla_attention, a, {"ckv_cache": "ckv_scale"})
+
+
+@pytest.mark.parametrize("heads", [16, 40])
+@pytest.mark.parametrize("kind", ["static", "fp32"])
+@pytest.mark.parametrize("is_sparse", [False, True], ids=["dense", "sparse"])
+def test_each_field_takes_any_scale(device, flavour, is_sparse, kind, heads):
+    scaling = (flavour, kind, 128)
+    options = {"heads": heads, "cache_scaling": scaling, "q_scaling": scaling}
+    if is_sparse:
+        op, a = aiter_like.sparse_mla_attention, sparse_arguments(device, 1, 70, **options)
+    else:
+        op, a = aiter_like.mla_attention, mla_arguments(device, [70], **options)
+    fields = {"q_nope": "q_scale", "ckv_cache": "ckv_scale"}
+    if kind == "static":
+        fields |= {"q_pe": "q_scale", "kpe_cache": "kpe_scale"}
+    a |= {scale: SCALES["any"](a[scale]) for scale in fields.values()}
+    assert_codes_act_as_rounded_values(op, a, fields)
 
 
 def test_rows_are_listed_in_several_batches_and_some_are_missing(device, flavour):
