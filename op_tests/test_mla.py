@@ -115,6 +115,15 @@ def test_uneven_batches_that_give_blocks_many_items(device, on_gpu, heads, scali
     run_and_check_mla(mla_arguments(device, kv_lens, heads=heads, cache_scaling=scaling))
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("flavour", [OCP, FNUZ], ids=str)
+def test_rows_are_listed_in_several_batches_and_some_are_missing(device, flavour):
+    options = {"heads": 40, "latent_dim": 64, "page_size": 3, "batch_invariant": True}
+    a = mla_arguments(device, [850], [2], cache_scaling=(flavour, "e8m0", 32), **options)
+    a["page_table"][0, 1::7] = -1
+    run_and_check_mla(a)
+
+
 @pytest.mark.parametrize("direction", [1, -1])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_scores_of_extreme_magnitude(device, direction, dtype):

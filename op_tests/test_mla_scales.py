@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import aiter_like
-from aiter_like.cases.mla import mla_arguments, run_and_check_mla
+from aiter_like.cases.mla import mla_arguments
 from aiter_like.cases.sparse import sparse_arguments
-from aiter_like.reference.common import group_dequantize
+from aiter_like.reference.mla import rows_at
 from aiter_like.testing import assert_same_bits
 
 pytestmark = [
@@ -31,9 +31,8 @@ def assert_codes_act_as_rounded_values(op, a, fields):
     """`fields` maps each fp8 argument to its scale's."""
     rounded = dict(a)
     for data, scale in fields.items():
-        codes, scales = a[data], a[scale]
-        exact = group_dequantize(codes, scales) if scales.dim() == 3 else codes.float() * scales
-        rounded |= {data: exact.bfloat16(), scale: None}
+        values = rows_at(a[data], a[scale], (slice(None),))
+        rounded |= {data: values.float().bfloat16(), scale: None}
     out = op(**a)
     assert out.isfinite().all()
     assert out.any()
@@ -65,10 +64,3 @@ def test_each_field_takes_any_scale(device, flavour, is_sparse, kind, heads):
         fields |= {"q_pe": "q_scale", "kpe_cache": "kpe_scale"}
     a |= {scale: SCALES["any"](a[scale]) for scale in fields.values()}
     assert_codes_act_as_rounded_values(op, a, fields)
-
-
-def test_rows_are_listed_in_several_batches_and_some_are_missing(device, flavour):
-    options = {"heads": 40, "latent_dim": 64, "page_size": 3, "batch_invariant": True}
-    a = mla_arguments(device, [850], [2], cache_scaling=(flavour, "e8m0", 32), **options)
-    a["page_table"][0, 1::7] = -1
-    run_and_check_mla(a)
