@@ -57,7 +57,8 @@ def main() -> None:
     cores = min(len(os.sched_getaffinity(0)), MAX_WORKERS)
 
     def run(name: str, environment: dict[str, str], markers: str, *, alone: bool) -> int:
-        workers = cores if alone else cores // len(chosen[1:])
+        slow = "AITER_LIKE_SIM_SANITIZE" in environment  # with one worker, it would end long after
+        workers = cores if alone or slow else cores // len(chosen[1:])
         flags = ["-n", str(workers), "--dist", "worksteal"] if workers > 1 else []
         if "quick" in markers:  # collecting this file would import transformers for nothing
             flags.append("--ignore=op_tests/test_models.py")
