@@ -96,6 +96,14 @@ def _seeded_and_free_of_faults():
     aiter_like.synchronize()
 
 
+@pytest.fixture(autouse=True)
+def _memory_for_other_workers():
+    """torch would keep a large case's gigabytes, and all of pytest's workers share one GPU."""
+    yield
+    if torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and DEVICE.type != "cuda":
         pytest.skip("needs a GPU")
