@@ -174,6 +174,14 @@ def test_a_wrong_result_is_never_timed():
         harness.measure("cache", row, with_peers=False)
 
 
+def test_a_saved_report_is_shown_whole_and_drawn(run):
+    saved = Path(__file__).parents[1] / "docs/h100.json"
+    assert json.loads(run("bench", "--load", saved, "--json")) == json.loads(saved.read_text())
+    shown = run("bench", "--load", saved, "--rows", "fused-1x128", "--plot", "speed.svg")
+    assert shown.count("fused-") == 1
+    assert "fused-1x128" in Path("speed.svg").read_text()
+
+
 @pytest.mark.gpu
 def test_bench_writes_json(run):
     report = json.loads(run("bench", "cache", "--rows", "fused-128x128", "--no-peers", "--json"))
