@@ -238,5 +238,6 @@ def test_agrees_with_flashinfer(device, q_lens, page_size, head_dim):
         plan(wrapper_for(a, library)(workspace, **built), a, **planned).run_return_lse(*tensors(a))
         for library in (flashinfer, theirs)
     )
+    assert_matches((out, lse), a)  # first, to tell whose fault a disagreement is
     assert relative_error(out, their_out) < 2**-7
     torch.testing.assert_close(lse, their_lse, rtol=0, atol=5e-3)  # theirs sums rounded weights

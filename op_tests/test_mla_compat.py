@@ -131,12 +131,13 @@ def test_flashinfer_itself_agrees(device):
     for name in ("ckv_cache", "kpe_cache"):
         a[name].nan_to_num_()
     workspace = torch.empty(128 << 20, dtype=torch.uint8, device=device)
-    results = [
+    (out, lse), (their_out, their_lse) = (
         run(plan(wrapper(workspace), a), a, return_lse=True)
         for wrapper in (BatchMLAPagedAttentionWrapper, theirs)
-    ]
-    assert relative_error(results[0][0], results[1][0]) < torch.finfo(torch.bfloat16).eps
-    torch.testing.assert_close(results[0][1], results[1][1], rtol=1e-4, atol=1e-4)
+    )
+    assert_attention_matches((out, lse * math.log(2)), expected_mla(a))
+    assert relative_error(out, their_out) < torch.finfo(torch.bfloat16).eps
+    torch.testing.assert_close(lse, their_lse, rtol=1e-4, atol=1e-4)
 
 
 def assert_flash_mla_matches(out, lse, expected):
