@@ -149,10 +149,13 @@ struct ListedMLA {
     wave.visible_end[0] = tile.visible_end(p.requests, wave.first_row() + WaveMatrix<X>::row(0));
     Stretch rows{Params::kQueries, 0, kTile.rows};
     do {
+      // `uniform` hides that the two uses exclude each other. clang 20 would join them by `else`,
+      // hold two copies of the output across that, and spill the queries.
+      const int my_queries = uniform(rows.is_queries() ? wave.first_row() / kKeys * kKeys : -1);
+      const int key_end = uniform(rows.is_queries() ? 0 : rows.end);
       walk(p, shared, tile, finder, rows, [&](auto& landed, int first) {
-        if (rows.is_queries() && first == wave.first_row() / kKeys * kKeys)
-          wave.take_queries(landed, width);
-        if (!rows.is_queries() && first < rows.end) wave.attend(p, landed, width, first);
+        if (first == my_queries) wave.take_queries(landed, width);
+        if (first < key_end) wave.attend(p, landed, width, first);
       });
       rows = rows.following(p, tile);
     } while (rows.begin < rows.end);
