@@ -36,7 +36,21 @@ from aiter_like.cases.mla import assert_attention_matches
         ("window_left", lambda _: -2, ValueError, "window_left must be at least -1"),
         ("logits_soft_cap", lambda _: -1.0, ValueError, "logits_soft_cap must"),
         ("k_scale", lambda _: "1", TypeError, "k_scale must be a number or a tensor"),
-        ("k_scale", lambda _: 0.0, ValueError, "k_scale must be positive"),
+        ("sm_scale", lambda _: math.inf, ValueError, "sm_scale must be positive"),
+        *[
+            (name, lambda _, bad=bad: bad, ValueError, f"{name} must be positive and finite")
+            for name in ("k_scale", "v_scale")
+            for bad in (0.0, -1.0, math.inf, math.nan)
+        ],
+        *[
+            (name, lambda _, value=value: value, ValueError, message)
+            for bad in (math.inf, math.nan)
+            for name, value, message in [
+                ("logits_soft_cap", bad, "logits_soft_cap must be finite"),
+                ("rope", AttentionRope(theta=bad), "rope's theta and scale must"),
+                ("rope", AttentionRope(scale=bad), "rope's theta and scale must"),
+            ]
+        ],
         ("v_scale", lambda t: t.repeat(2), ValueError, r"v_scale must have shape \[kv_heads=2\]"),
         ("sinks", lambda t: t[1:], ValueError, r"sinks must have shape \[heads=8\]"),
         ("rope", lambda _: "llama", TypeError, "rope must be an AttentionRope"),
@@ -91,6 +105,24 @@ def test_a_short_mask_skips_the_requests_that_it_lacks(device):
     expected = expected_attention(a | {"mask": mask})
     short = torch.ones_like(mask[:29])
     assert_attention_matches(faulting(a | {"mask": short}, "mask ends before"), expected)
+
+
+@pytest.mark.parametrize("kv_lens", [[10, 20], [30, 0]])
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bool, 31), (torch.uint8, 30), (torch.uint8, 6)])
+def test_a_long_mask_is_a_fault_unless_padded(device, kv_lens, dtype, size, batch_invariant):
+    """30 bytes are zeros and ones that should have been bool."""
+    a = attention_arguments(device, kv_lens, batch_invariant=batch_invariant)
+    a["mask"] = torch.randint(2, (size,), device=device).to(dtype)
+    faulting(a, "mask is longer than")
+    assert_attention_matches(run_attention(a | {"padded_mask": True}), expected_attention(a))
+
+
+@pytest.mark.parametrize("page_size", [16, None])
+def test_a_long_mask_is_found_when_the_last_request_has_no_queries(device, page_size):
+    a = attention_arguments(device, [10, 20, 7], [3, 5, 0], page_size=page_size)
+    mask = torch.rand(131, device=device) < 0.5
+    faulting(a | {"mask": mask}, "mask is longer than")
+    run_and_check_attention(a | {"mask": mask[:130]})
 
 
 def test_an_invariant_plan_and_its_call_must_agree_on_qo_indptr(device):

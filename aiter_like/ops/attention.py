@@ -39,22 +39,22 @@ class AttentionRope:
 def _paged_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor | None, kv_lens: Tensor | None,
     qo_indptr: Tensor | None, kv_indptr: Tensor | None, sm_scale: float, causal: bool,
-    window_left: int, logits_soft_cap: float, mask: Tensor | None, alibi_slopes: Tensor | None,
-    rope_theta: float | None, rope_scale: float, q_positions: Tensor | None,
-    k_offsets: Tensor | None, k_scale: Tensor | None, k_factor: float, v_scale: Tensor | None,
-    v_factor: float, sinks: Tensor | None, batch_invariant: bool, plan: Tensor | None,
-    out: Tensor, lse: Tensor | None,
+    window_left: int, logits_soft_cap: float, mask: Tensor | None, padded_mask: bool,
+    alibi_slopes: Tensor | None, rope_theta: float | None, rope_scale: float,
+    q_positions: Tensor | None, k_offsets: Tensor | None, k_scale: Tensor | None, k_factor: float,
+    v_scale: Tensor | None, v_factor: float, sinks: Tensor | None, batch_invariant: bool,
+    plan: Tensor | None, out: Tensor, lse: Tensor | None,
 ) -> None: ...
 
 
 def _ragged_attention(
     q: Tensor, k: Tensor, v: Tensor, page_table: Tensor | None, kv_lens: Tensor | None,
     qo_indptr: Tensor | None, kv_indptr: Tensor | None, sm_scale: float, causal: bool,
-    window_left: int, logits_soft_cap: float, mask: Tensor | None, alibi_slopes: Tensor | None,
-    rope_theta: float | None, rope_scale: float, q_positions: Tensor | None,
-    k_offsets: Tensor | None, k_scale: Tensor | None, k_factor: float, v_scale: Tensor | None,
-    v_factor: float, sinks: Tensor | None, batch_invariant: bool, plan: Tensor | None,
-    out: Tensor, lse: Tensor | None,
+    window_left: int, logits_soft_cap: float, mask: Tensor | None, padded_mask: bool,
+    alibi_slopes: Tensor | None, rope_theta: float | None, rope_scale: float,
+    q_positions: Tensor | None, k_offsets: Tensor | None, k_scale: Tensor | None, k_factor: float,
+    v_scale: Tensor | None, v_factor: float, sinks: Tensor | None, batch_invariant: bool,
+    plan: Tensor | None, out: Tensor, lse: Tensor | None,
 ) -> None: ...
 # fmt: on
 
@@ -94,6 +94,7 @@ def _attend(
     window_left: int,
     logits_soft_cap: float | None,
     mask: Tensor | None,
+    padded_mask: bool,
     alibi_slopes: Tensor | None,
     rope: AttentionRope | None,
     k_scale: Scale,
@@ -127,9 +128,9 @@ def _attend(
     _NATIVE[op][variant](
         q, k, v, page_table, kv_lens, qo_indptr, kv_indptr,
         head_dim**-0.5 if sm_scale is None else sm_scale, causal, window_left,
-        0.0 if logits_soft_cap is None else logits_soft_cap, mask, alibi_slopes, theta, rope_scale,
-        q_positions, k_offsets, k_each, k_all, v_each, v_all, sinks, batch_invariant, planned, out,
-        lse,
+        0.0 if logits_soft_cap is None else logits_soft_cap, mask, padded_mask, alibi_slopes, theta,
+        rope_scale, q_positions, k_offsets, k_each, k_all, v_each, v_all, sinks, batch_invariant,
+        planned, out, lse,
     )  # fmt: skip
     return (out, lse) if return_lse else out
 
@@ -148,6 +149,7 @@ def paged_attention(
     window_left: int = -1,
     logits_soft_cap: float | None = None,
     mask: Tensor | None = None,
+    padded_mask: bool = False,
     alibi_slopes: Tensor | None = None,
     rope: AttentionRope | None = None,
     k_scale: Scale = None,
@@ -181,11 +183,13 @@ def paged_attention(
     logits_soft_cap: c turns a scaled score s into `c * tanh(s / c)`. None and 0 mean no cap.
     mask: each request's [Lq, Lk], flattened and concatenated; True is visible. Replaces `causal`.
         Either bool, or uint8 with the lowest bit first and each request starting on a new byte.
+        A mask of another size than the lengths call for is a fault.
+    padded_mask: the mask may go on after the last request, as a captured graph's buffer must.
     alibi_slopes: fp32 [heads]. A score gains, after any cap, its head's slope times the key's
         position less the query's.
     rope: rotates queries and keys that were stored without RoPE.
     k_scale, v_scale: what keys and values are multiplied by: a number, or an fp32 tensor with one
-        value or [kv_heads]. `k_scale` is positive; a tensor may also hold 0.
+        value or [kv_heads]. Scales are positive and finite.
     sinks: fp32 [heads]. `exp(sinks)` joins the softmax's denominator, but not lse.
     plan: from `plan_attention` with `head_dim`, to share one schedule between layers.
     batch_invariant: a request's bits do not depend on the rest of the batch. Its keys are then cut
@@ -198,15 +202,15 @@ def paged_attention(
     checked_shape(op, "page_table", page_table, 2 if kv_indptr is None else 1)
     return _attend(
         op, (q, k_cache, v_cache, page_table, kv_lens, qo_indptr, kv_indptr), q_shape, kv_heads,
-        batch, sm_scale, causal, window_left, logits_soft_cap, mask, alibi_slopes, rope, k_scale,
-        v_scale, sinks, plan, batch_invariant, out, return_lse,
+        batch, sm_scale, causal, window_left, logits_soft_cap, mask, padded_mask, alibi_slopes,
+        rope, k_scale, v_scale, sinks, plan, batch_invariant, out, return_lse,
     )  # fmt: skip
 
 
 def ragged_attention(
     q: Tensor, k: Tensor, v: Tensor, qo_indptr: Tensor, kv_indptr: Tensor, *,
     sm_scale: float | None = None, causal: bool = True, window_left: int = -1,
-    logits_soft_cap: float | None = None, mask: Tensor | None = None,
+    logits_soft_cap: float | None = None, mask: Tensor | None = None, padded_mask: bool = False,
     alibi_slopes: Tensor | None = None, rope: AttentionRope | None = None, k_scale: Scale = None,
     v_scale: Scale = None, sinks: Tensor | None = None, plan: AttentionPlan | None = None,
     batch_invariant: bool = False, out: Tensor | None = None, return_lse: bool = False,
@@ -223,6 +227,6 @@ def ragged_attention(
     batch = checked_shape(op, "kv_indptr", kv_indptr, 1)[0] - 1
     return _attend(
         op, (q, k, v, None, None, qo_indptr, kv_indptr), q_shape, kv_heads, batch,
-        sm_scale, causal, window_left, logits_soft_cap, mask, alibi_slopes, rope, k_scale, v_scale,
-        sinks, plan, batch_invariant, out, return_lse,
+        sm_scale, causal, window_left, logits_soft_cap, mask, padded_mask, alibi_slopes, rope,
+        k_scale, v_scale, sinks, plan, batch_invariant, out, return_lse,
     )  # fmt: skip

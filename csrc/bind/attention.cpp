@@ -139,12 +139,19 @@ HeadScale checked_scale(const OptionalTensor& values, double constant, float nud
   return {strided<1>(values), float(constant), nudge};
 }
 
-CustomMask checked_mask(const Call& call, const OptionalTensor& mask) {
+CustomMask checked_mask(const Call& call, const OptionalTensor& mask, bool is_padded) {
   if (!mask) return {};
   check(*mask).shape({any("entries")}).dtype({kBool, kU8}).contiguous();
   const bool is_packed = mask->dtype == kU8;
-  return {mask->as<uint8_t>(), mask->numel() * (is_packed ? 8 : 1), true, is_packed,
-          call.fault(*mask, "ends before a request's part does; that request was skipped")};
+  return {mask->as<uint8_t>(),
+          mask->numel() * (is_packed ? 8 : 1),
+          true,
+          is_packed,
+          is_padded,
+          call.fault(*mask, "ends before a request's part does; that request was skipped"),
+          call.fault(*mask,
+                     "is longer than the requests' queries times keys, so the output is "
+                     "wrong; uint8 means 8 entries in each byte, and bool one")};
 }
 
 bool is_positive(double value) { return std::isnormal(float(value)) && value > 0; }
@@ -166,12 +173,12 @@ void attention(const Call& call, const TensorView& q, const TensorView& k, const
                const OptionalTensor& page_table, const OptionalTensor& kv_lens,
                const OptionalTensor& qo_indptr, const OptionalTensor& kv_indptr, double sm_scale,
                bool causal, int64_t window_left, double logits_soft_cap, const OptionalTensor& mask,
-               const OptionalTensor& alibi_slopes, std::optional<double> rope_theta,
-               double rope_scale, const OptionalTensor& q_positions,
-               const OptionalTensor& k_offsets, const OptionalTensor& k_scale, double k_factor,
-               const OptionalTensor& v_scale, double v_factor, const OptionalTensor& sinks,
-               bool batch_invariant, const OptionalTensor& plan, const TensorView& out,
-               const OptionalTensor& lse) {
+               bool padded_mask, const OptionalTensor& alibi_slopes,
+               std::optional<double> rope_theta, double rope_scale,
+               const OptionalTensor& q_positions, const OptionalTensor& k_offsets,
+               const OptionalTensor& k_scale, double k_factor, const OptionalTensor& v_scale,
+               double v_factor, const OptionalTensor& sinks, bool batch_invariant,
+               const OptionalTensor& plan, const TensorView& out, const OptionalTensor& lse) {
   const AttentionVariant built = attention_variant();
   const Dim key_dim("head_dim", built.key_dim), value_dim("value_dim", built.value_dim);
   const auto [tokens, heads, width] = check(q).dims("tokens", "heads", "head_dim");
@@ -196,7 +203,7 @@ void attention(const Call& call, const TensorView& q, const TensorView& k, const
   call.require(is_positive(sm_scale), "sm_scale must be positive and finite, got ", sm_scale);
   call.require(is_positive(k_factor) && is_positive(sm_scale * k_factor),
                "k_scale must be positive and finite, got ", k_factor);
-  call.require(std::isfinite(float(v_factor)), "v_scale must be finite, got ", v_factor);
+  call.require(is_positive(v_factor), "v_scale must be positive and finite, got ", v_factor);
   call.require(logits_soft_cap == 0 || is_positive(logits_soft_cap),
                "logits_soft_cap must be finite and not negative, got ", logits_soft_cap);
   if (alibi_slopes) check(*alibi_slopes).shape({heads}).dtype({kF32}).contiguous();
@@ -219,7 +226,7 @@ void attention(const Call& call, const TensorView& q, const TensorView& k, const
       .value_scale = checked_scale(v_scale, v_factor, 0, kv_heads),
       .soft_cap = float(logits_soft_cap),
       .alibi_slopes = alibi_slopes ? alibi_slopes->as<float>() : nullptr,
-      .mask = checked_mask(call, mask),
+      .mask = checked_mask(call, mask, padded_mask),
       .rope = checked_rope(call, rope_theta, rope_scale, q_positions, k_offsets, tokens,
                            Dim("batch", requests.batch), key_dim),
   };

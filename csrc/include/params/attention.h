@@ -44,7 +44,8 @@ struct CustomMask {
   const uint8_t* data;
   int64_t entries;
   bool is_given, is_packed;
-  Fault too_short;
+  bool is_padded;  // it may go on after the last request
+  Fault too_short, too_long;
 };
 
 struct OnTheFlyRope {

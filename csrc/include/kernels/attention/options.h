@@ -29,9 +29,18 @@ struct RequestMask {
       before += p.mask.is_packed ? round_up(entries, 8) : entries;
     }
     before = wave_reduce(before, Sum{});
-    if (before + int64_t{tile.tokens} * tile.keys <= p.mask.entries) return {before};
+    const int64_t spare = p.mask.entries - before - int64_t{tile.tokens} * tile.keys;
+    if (spare >= (p.mask.is_packed ? 8 : 1) && !p.mask.is_padded && is_last(p.requests, tile))
+      p.mask.too_long.report();
+    if (spare >= 0) return {before};
     p.mask.too_short.report();
     return {};
+  }
+
+  // Whether the tile's request is the last that has queries.
+  static AL_DEVICE bool is_last(const Requests& all, const HeadTile& tile) {
+    const int64_t end = all.qo_indptr ? all.qo_indptr[all.batch] : all.batch;
+    return tile.request >= 0 && tile.first_token + tile.tokens == end;
   }
 
   struct Place {
