@@ -22,6 +22,35 @@ def test_ragged_with_a_window_a_cap_and_sinks(device):
     assert_attention_matches((out, lse.T), (expected, without_sinks.logaddexp(sinks.double())))
 
 
+@pytest.mark.parametrize(
+    ("window", "causal", "nearest", "furthest"),
+    [
+        ((None, -2), False, 2, 99),
+        ((7, -1), False, 1, 7),
+        ((3, -3), False, 3, 3),
+        ((None, -50), False, 50, 99),
+        ((7, None), False, -99, 7),
+        ((-1, -1), False, -99, 99),
+        ((-1, -1), True, 0, 99),
+        ((-1, 0), True, 0, 99),
+        ((7, -1), True, 0, 7),
+    ],
+)
+def test_a_negative_window_size(device, window, causal, nearest, furthest):
+    """A query sees the keys from `nearest` to `furthest` before its own."""
+    a = attention_arguments(device, [70, 9, 1], [12, 9, 4], page_size=None)
+    out, lse = flash_attn_varlen_func(
+        a["q"], a["k"], a["v"], None, a["qo_indptr"], a["kv_indptr"], causal=causal,
+        window_size=window, return_lse=True,
+    )  # fmt: skip
+    back = torch.cat([
+        (torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)).flatten()
+        for queries, keys in [(12, 70), (9, 9), (4, 1)]
+    ]).to(device)  # fmt: skip
+    mask = (back >= nearest) & (back <= furthest)
+    assert_attention_matches((out, lse.T), expected_attention(a | {"mask": mask}))
+
+
 def test_paged_batched_and_partly_used_keys_agree(device):
     a = attention_arguments(device, [30, 9], [3, 3], page_size=32, causal=False)
     q, used = a["q"].unflatten(0, (2, 3)), {"seqused_k": a["kv_lens"]}
@@ -103,6 +132,9 @@ def test_a_gathered_key_past_its_requests_pages_is_a_fault(device, is_paged):
     ("change", "error", "message"),
     [
         ({"window_size": (4, 4)}, NotImplementedError, "window_size"),
+        ({"window_size": (-1, 0)}, ValueError, r"ambiguous.* as \(None, 0\).* as an offset"),
+        ({"window_size": (-1, None)}, ValueError, "ambiguous"),
+        ({"window_size": (2, -5)}, ValueError, "ambiguous"),
         ({"mask_mod": print}, NotImplementedError, "mask_mod"),
         ({"gather_kv_indices": torch.zeros(1)}, NotImplementedError, "without qv"),
         ({"k": None}, ValueError, "q and k may only be None together"),

@@ -17,6 +17,25 @@ _OP = "flash_attn_varlen_func"
 _PAST_ANY_CACHE = 2**31 - 1
 
 
+def _window(size: tuple[int | None, int | None], causal: bool) -> tuple[int | None, int | None]:
+    """How many keys before and after its own a query sees: None for all, and at most 0 after."""
+    left, right = size
+    unbounded = tuple(None if side is None or side < 0 else side for side in size)
+    if causal:
+        return unbounded[0], 0
+    if left is not None and right is not None and left < 0 and right < 0:
+        return None, None
+    if left is not None and (left < 0 or left + (right or 0) < 0):
+        raise ValueError(
+            f"{_OP}: without causal, window_size={size} is ambiguous. Some versions of "
+            f"flash-attention read it as {unbounded}, with no bound where a size is negative; "
+            "others take that size as an offset, and some then drop a window that is empty"
+        )
+    if right is not None and right > 0:
+        raise NotImplementedError(f"{_OP}: window_size[1] must be None or at most 0, got {right}")
+    return left, right
+
+
 def _pages(
     v: Tensor, cu_seqlens_k: Tensor | None, seqused_k: Tensor | None, page_table: Tensor | None
 ) -> dict[str, Any]:
@@ -99,9 +118,7 @@ def flash_attn_varlen_func(
         mask_mod=mask_mod, block_sparse_tensors=block_sparse_tensors, aux_tensors=aux_tensors,
         aux_scalars=aux_scalars, scales=scales,
     )  # fmt: skip
-    left, right = (None if size is None or size < 0 else size for size in window_size)
-    if right and not causal:
-        raise NotImplementedError(f"{_OP}: window_size[1] must be None or 0, got {right}")
+    left, right = _window(window_size, causal)
     queries = q if qv is None else qv
     if queries is None or (q is None) != (k is None):
         raise ValueError(f"{_OP}: q and k may only be None together, and with qv")
@@ -132,21 +149,29 @@ def flash_attn_varlen_func(
         softmax_scale = sum(part.shape[-1] for part in (q, qv) if part is not None) ** -0.5
     sinks = None if learnable_sink is None else learnable_sink.float()
     options: dict[str, Any] = {
-        "qo_indptr": cu_seqlens_q, "sm_scale": softmax_scale, "causal": causal or right == 0,
+        "qo_indptr": cu_seqlens_q, "sm_scale": softmax_scale, "causal": right is not None,
         "sinks": sinks, "batch_invariant": seqlen_k_per_split is not None, "return_lse": return_lse,
     }  # fmt: skip
     if qv is not None:
-        refuse_unless_none(f"{_OP} with qv", window_size=left, softcap=softcap or None)
+        window = (right or None) if left is None else left
+        refuse_unless_none(f"{_OP} with qv", window_size=window, softcap=softcap or None)
         pages = _pages(v, cu_seqlens_k, seqused_k, page_table)
         keys = rows(gather_kv_indices)
         result = _latent_attention(rows(qv), rows(q), paged(v), paged(k), keys, pages, **options)
     else:
         refuse_unless_none(f"{_OP} without qv", gather_kv_indices=gather_kv_indices)
-        options |= {"window_left": -1 if left is None else left, "logits_soft_cap": softcap}
-        if k is not None and cu_seqlens_k is not None and seqused_k is None:
+        # A window that ends before its query is a causal one over fewer keys.
+        unseen = -(right or 0)
+        options |= {
+            "window_left": -1 if left is None else left - unseen,
+            "logits_soft_cap": softcap,
+        }
+        if k is not None and cu_seqlens_k is not None and seqused_k is None and not unseen:
             result = ragged_attention(rows(q), k, v, kv_indptr=cu_seqlens_k, **options)
         else:
             pages = _pages(v, cu_seqlens_k, seqused_k, page_table)
+            if unseen:
+                pages["kv_lens"] = pages["kv_lens"] - pages["kv_lens"].clamp(0, unseen)
             result = paged_attention(rows(q), paged(k), paged(v), **pages, **options)
     if not return_lse:
         return result.unflatten(0, tokens), None
