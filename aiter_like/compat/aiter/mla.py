@@ -17,8 +17,23 @@ def get_mla_metadata_info_v1(
     return ((1, torch.int32),) * 6
 
 
-def get_mla_metadata_v1(*args: object, **kwargs: object) -> None:
-    """Leaves the schedule's tensors alone: each attention call schedules itself."""
+def get_mla_metadata_v1(
+    seqlens_qo_indptr: Tensor, seqlens_kv_indptr: Tensor, kv_last_page_lens: Tensor,
+    num_heads_per_head_k: int, num_heads_k: int, is_causal: bool, work_metadata_ptrs: Tensor,
+    work_info_set: Tensor, work_indptr: Tensor, reduce_indptr: Tensor, reduce_final_map: Tensor,
+    reduce_partial_map: Tensor, page_size: int = 1, kv_granularity: int = 16,
+    max_seqlen_qo: int = -1, uni_seqlen_qo: int = -1, fast_mode: bool = True, topk: int = -1,
+    max_split_per_batch: int = -1, intra_batch_mode: bool = False, is_cp_round_robin: bool = False,
+    mla_version: int = 0, dtype_q_nope: object = None, dtype_q_rope: object = None,
+    dtype_kv_nope: object = None, dtype_kv_rope: object = None, dtype_q: object = None,
+    dtype_kv: object = None,
+) -> None:  # fmt: skip
+    """Leaves the schedule's tensors alone: each attention call schedules itself. So whatever would
+    reach that call only through the schedule, and change its result, is refused."""
+    refuse_unless_default(
+        "get_mla_metadata_v1", num_heads_k=(num_heads_k, 1), topk=(topk, -1),
+        is_cp_round_robin=(is_cp_round_robin, False), mla_version=(mla_version, 0),
+    )  # fmt: skip
 
 
 def mla_decode_fwd(
