@@ -172,6 +172,81 @@ def test_graph_mode_follows_a_new_plan(device, on_gpu, workspace, has_mask):
         replan(0, 63, 65)
 
 
+@pytest.mark.parametrize("q_lens", [None, [3, 2]])
+def test_graph_mode_fills_its_buffers_and_follows_writes_to_them(device, on_gpu, workspace, q_lens):
+    a = attention_arguments(device, [48, 32], q_lens, flat=True)
+    names = ["qo_indptr"] * bool(q_lens) + ["kv_indptr", "page_table", "kv_lens"]
+    *_, indptr, _, last_page_len = buffers = [torch.zeros_like(a[name]) for name in names]
+    options = (True,) if q_lens else (True, False)
+    wrapper = wrapper_for(a)(workspace, "NHD", *options, *buffers)
+    plan(wrapper, a, **({"causal": True} if q_lens else {}))
+    assert last_page_len.tolist() == [16, 16]
+    replay = replayable(lambda: wrapper.run_return_lse(*tensors(a)), on_gpu)
+    last_page_len[0], last_page_len[1], indptr[2] = 1, 9, 4
+    assert_matches(replay(), a | {"kv_lens": torch.tensor([33, 9], device=device)})
+
+
+@pytest.mark.parametrize("use_cuda_graph", [False, True])
+def test_seq_lens_overrule_last_page_len(device, workspace, use_cuda_graph):
+    a = attention_arguments(device, [48, 32], flat=True)
+    buffers = [a[name].clone() for name in ("kv_indptr", "page_table", "kv_lens")]
+    wrapper = wrapper_for(a)(workspace, "NHD", use_cuda_graph, False, *buffers)
+    lens = torch.tensor([7, 20], device=device)
+    result = plan(wrapper, a, seq_lens=lens.cpu().to(torch.uint32)).run_return_lse(*tensors(a))
+    assert_matches(result, a | {"kv_lens": lens})
+    with pytest.raises(ValueError, match="seq_lens must have an entry for each of 2 requests"):
+        plan(wrapper, a, seq_lens=lens[:1])
+
+
+@pytest.mark.parametrize("page_size", [16, None])
+@pytest.mark.parametrize("tokens", [7, 12])
+def test_prefill_takes_only_the_planned_number_of_queries(device, workspace, page_size, tokens):
+    a = attention_arguments(device, [9, 9], [5, 3], page_size=page_size, flat=True)
+    wrapper = plan(wrapper_for(a)(workspace), a)
+    with pytest.raises(ValueError, match=f"plan has 8 query tokens, but the tensors {tokens}"):
+        wrapper.run(a["q"].repeat(2, 1, 1)[:tokens], *tensors(a)[1:])
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype", "error", "message"),
+    [
+        ("custom_mask", (5, 40), torch.float32, TypeError, "must have dtype bool or uint8"),
+        ("custom_mask", (5, 40), torch.int32, TypeError, "must have dtype bool or uint8"),
+        ("custom_mask", (5, 48), torch.bool, ValueError, r"must have 200 entries.*\[5, 48\]"),
+        ("custom_mask", (40, 5), torch.bool, ValueError, "must have 200 entries"),
+        ("custom_mask", (199,), torch.bool, ValueError, "must have 200 entries"),
+        ("custom_mask", (25,), torch.uint8, ValueError, "must have 200 entries"),
+        ("packed_custom_mask", (200,), torch.uint8, ValueError, r"must have shape \[25\]"),
+        ("packed_custom_mask", (25,), torch.bool, TypeError, "holds bits"),
+    ],
+)
+def test_a_mask_of_the_wrong_size_or_kind_is_refused(
+    device, workspace, name, shape, dtype, error, message
+):
+    mask = {name: torch.zeros(shape, dtype=dtype, device=device)}
+    for page_size in (16, None):
+        a = attention_arguments(device, [40], [5], page_size=page_size, flat=True)
+        with pytest.raises(error, match=f"plan: {name} {message}"):
+            plan(wrapper_for(a)(workspace), a, **mask)
+    with pytest.raises(error, match=f"single_prefill_with_kv_cache: {name} {message}"):
+        flashinfer.single_prefill_with_kv_cache(a["q"], a["k"][:40], a["v"][:40], **mask)
+
+
+def test_each_form_of_a_mask_gives_one_result(device, workspace):
+    a = attention_arguments(device, [7, 30], [3, 2], page_size=None)
+    mask = torch.rand(81, device=device) < 0.5
+    buffers = a["qo_indptr"].clone(), a["kv_indptr"].clone()
+    bits, starts = mask.new_full((99,), 255, dtype=torch.uint8), torch.zeros_like(buffers[0])
+    graphed = wrapper_for(a)(workspace, "NHD", True, *buffers, bits, starts)
+    result = plan(graphed, a, custom_mask=mask).run_return_lse(*tensors(a))
+    assert_matches(result, a | {"mask": mask})
+    assert starts.tolist() == [0, 3, 11]
+    for form in ({"custom_mask": mask.byte()}, {"packed_custom_mask": bits[:11]}):
+        assert_same_bits(plan(wrapper_for(a)(workspace), a, **form).run(*tensors(a)), result[0])
+    with pytest.raises(TypeError, match="custom_mask_buf holds bits"):
+        wrapper_for(a)(workspace, "NHD", True, *buffers, bits.bool(), starts)
+
+
 def test_a_large_batch_needs_no_workspace(device, on_gpu, workspace):
     a = attention_arguments(device, [20] * (528 if on_gpu else 3), heads=64, kv_heads=4, flat=True)
     assert_matches(plan(wrapper_for(a)(workspace), a).run_return_lse(*tensors(a)), a)
@@ -186,10 +261,12 @@ def test_misuse_is_refused(device, workspace):
         plan(wrapper, a, q_data_type="float16").run(*tensors(a))
     with pytest.raises(ValueError, match="window_left must be the plan's -1, got 4"):
         plan(wrapper, a).run(*tensors(a), window_left=4)
-    with pytest.raises(ValueError, match="plan has 2 requests"):
+    with pytest.raises(ValueError, match="plan has 2 query tokens, but the tensors 4"):
         wrapper.run(a["q"].repeat(2, 1, 1), tensors(a)[1])
     with pytest.raises(ValueError, match="pos_encoding_mode must be"):
         wrapper.forward(*tensors(a), "ROPE")
+    with pytest.raises(ValueError, match="theta and scale must be positive"):
+        wrapper.forward(*tensors(a), "ROPE_LLAMA", rope_theta=0.0)
     with pytest.raises(NotImplementedError, match="o_data_type"):
         plan(wrapper, a, o_data_type=torch.float32)
     with pytest.raises(ValueError, match="needs a buffer"):
@@ -211,6 +288,8 @@ def test_merges_are_in_base_2(device):
     check(flashinfer.merge_states(v[:, :0], s[:, :0]), [0, 0, 0], [0, 0, 0])
     flashinfer.merge_state_in_place(*states, torch.tensor([True, False, False], device=device))
     check(states, [18, 7, 1], [10, 0, 1])
+    with pytest.raises(TypeError, match="mask must have dtype bool or uint8"):
+        flashinfer.merge_state_in_place(*states, torch.zeros(3, device=device))
     s[0, 1] = -math.inf
     flashinfer.merge_state_in_place(*states)
     check(states, [18, 0, 3], [10, 0, 2])

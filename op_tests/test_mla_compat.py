@@ -122,6 +122,8 @@ def test_flashinfer_refuses_what_it_cannot_honour(device, workspace):
         run(wrapper, {**a, "q_nope": a["q_nope"].half()})
     with pytest.raises(NotImplementedError, match="o_scale"):
         run(wrapper, a, o_scale=2.0)
+    with pytest.raises(ValueError, match="plan has 1 query tokens, but the tensors 3"):
+        run(wrapper, a | {name: a[name].repeat(3, 1, 1) for name in TENSORS[:2]})
 
 
 @pytest.mark.gpu
@@ -232,3 +234,15 @@ def test_aiter_decode_and_prefill(device, page_size, scaling):
         assert_attention_matches((out, lse[:, 0, :, 0]), expected_mla(a))
     with pytest.raises(NotImplementedError, match="logit_cap"):
         aiter_mla.mla_decode_fwd(*first_eight, logit_cap=30.0)
+
+
+def test_aiters_schedule_refuses_what_would_change_the_result():
+    indptr, sizes = torch.tensor([0, 1]), aiter_mla.get_mla_metadata_info_v1(1, 1, 16)
+    schedule = [torch.empty(size, dtype=dtype) for size, dtype in sizes]
+    arguments = indptr, indptr, indptr[1:], 16, 1, True, *schedule
+    aiter_mla.get_mla_metadata_v1(*arguments, kv_granularity=32, dtype_q=torch.bfloat16)
+    for name, value in {"topk": 8, "is_cp_round_robin": True, "mla_version": 1}.items():
+        with pytest.raises(NotImplementedError, match=f"{name} is not supported"):
+            aiter_mla.get_mla_metadata_v1(*arguments, **{name: value})
+    with pytest.raises(NotImplementedError, match="topk is not supported"):
+        aiter_mla.get_mla_metadata_v1(*arguments, 1, 16, -1, -1, True, 8)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 import aiter_like
 from aiter_like.compat._requests import even_indptr
-from aiter_like.compat.flashinfer._attention import Scoring, attend, paged_indices
+from aiter_like.compat.flashinfer._attention import Scoring, attend, with_kv_lens
 
 _Function = Callable[..., None]
 
@@ -168,12 +168,13 @@ def _prefill_with_paged_kv_cache(
 ) -> None:
     rope = aiter_like.AttentionRope(rope_theta, rope_scale, q_offset, k_rope_pos_offset)
     k_cache, v_cache = pages.transpose(2, 3).unbind(1)
-    indices = paged_indices(
-        qo_indptr, page_table_indptr, page_table_values, last_page_len, pages.shape[3], None
+    indices = with_kv_lens(
+        {"kv_indptr": page_table_indptr, "last_page_len": last_page_len}, pages.shape[3]
     )
     _attend(
         aiter_like.paged_attention, q_data, causal, pos_encoding_mode, rope,
-        attn_score_scaling_factor, k_cache=k_cache, v_cache=v_cache, **indices, out=output, lse=lse,
+        attn_score_scaling_factor, k_cache=k_cache, v_cache=v_cache, qo_indptr=qo_indptr,
+        page_table=page_table_values, **indices, out=output, lse=lse,
     )
 
 

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from aiter_like.compat._requests import request_of_each_token
 from aiter_like.compat._unsupported import refuse_unless_default
+from aiter_like.compat.flashinfer._masks import checked_mask, packed, require_bytes
 from aiter_like.ops.attention import AttentionRope, Scale, paged_attention
 
 DataType = str | torch.dtype | None
@@ -60,7 +61,9 @@ def attend(
     """Calls one of our two ops. FlashInfer's lse is in base 2, and counts the sinks."""
     mode, sinks = scoring.pos_encoding_mode, arguments.get("sinks")
     if mode == "ROPE_LLAMA":
-        arguments["rope"] = AttentionRope(scoring.rope_theta or 1e4, scoring.rope_scale or 1.0)
+        given = {"theta": scoring.rope_theta, "scale": scoring.rope_scale}
+        settings: dict[str, Any] = {name: x for name, x in given.items() if x is not None}
+        arguments["rope"] = AttentionRope(**settings)
     elif mode == "ALIBI":
         cap = scoring.logits_soft_cap or None
         refuse_unless_default(f"{op} with ALIBI", sinks=(sinks, None), logits_soft_cap=(cap, None))
@@ -95,27 +98,24 @@ def as_dtype(name: DataType) -> Any:
     return getattr(torch, name, name) if isinstance(name, str) else name
 
 
-def _packed(mask: Tensor, sizes: Tensor) -> Tensor:
-    """Each request's part starts on a new byte."""
-    parts = [pad(part, (0, -len(part) % 8)) for part in mask.split(sizes.tolist())]
-    bits = torch.cat(parts).view(-1, 8) << torch.arange(8, device=mask.device)
-    return bits.sum(1).to(torch.uint8)
-
-
 class Wrapper:
-    """Keeps what `plan` was given. Scheduling is on the device, so a captured `run` follows a
-    later `plan`. The workspace is used for its device alone."""
+    """Keeps what `plan` was given. Lengths and schedules are worked out on the device, so a
+    captured `run` follows the buffers, whoever writes them. The workspace only names the device."""
 
     def __init__(
         self, workspace: Tensor, kv_layout: str, use_cuda_graph: bool, mask_buffer: Tensor | None,
-        **buffers: Tensor | None,
+        mask_indptr_buffer: Tensor | None, **buffers: Tensor | None,
     ) -> None:  # fmt: skip
-        """`buffers` are named for the arguments of our ops that they hold."""
+        """`buffers` are named for the arguments of our ops that they hold, or `last_page_len`."""
         self._name, self.device, self._kv_layout = type(self).__name__, workspace.device, kv_layout
         token_major(self._name, kv_layout)
         if use_cuda_graph and any(buffer is None for buffer in buffers.values()):
             raise ValueError(f"{self._name}: use_cuda_graph needs a buffer for each index tensor")
-        self._buffers = buffers | {"mask": mask_buffer} if use_cuda_graph else None
+        if use_cuda_graph and mask_buffer is not None:
+            require_bytes(self._name, "custom_mask_buf", mask_buffer)
+        masks = {"mask": mask_buffer, "mask_indptr": mask_indptr_buffer}
+        given = {name: buffer for name, buffer in masks.items() if buffer is not None}
+        self._buffers = buffers | given if use_cuda_graph else None
         self._most_tokens: int | None = None
         self._planned: dict[str, object] | None = None
 
@@ -131,7 +131,7 @@ class Wrapper:
     def end_forward(self) -> None:
         """Does nothing, as in FlashInfer."""
 
-    def _keep(self, tensors: dict[str, Tensor], non_blocking: bool) -> dict[str, Tensor]:
+    def _keep(self, tensors: dict[str, Tensor], tokens: int, non_blocking: bool) -> dict[str, Any]:
         """Copies to the device; for graphs, always to the same addresses."""
         if self._buffers is None:
             return {
@@ -140,9 +140,9 @@ class Wrapper:
             }
         op, kept = f"{self._name}.plan", {}
         for name, new in tensors.items():
-            if name not in self._buffers:
+            if name not in self._buffers and name != "mask":
                 self._buffers[name] = torch.empty_like(new, device=self.device)
-            if (buffer := self._buffers[name]) is None:
+            if (buffer := self._buffers.get(name)) is None:
                 raise ValueError(f"{op}: with use_cuda_graph, a mask needs custom_mask_buf")
             if len(new) != len(buffer) and not (
                 len(new) < len(buffer) and name in ("page_table", "mask")
@@ -151,7 +151,6 @@ class Wrapper:
                     f"{op}: {name} must fit its buffer of {len(buffer)} entries, got {len(new)}"
                 )
             kept[name] = buffer
-        tokens = int(tensors["qo_indptr"][-1])
         if self._most_tokens is None:
             self._most_tokens = tokens
         if tokens > self._most_tokens:
@@ -163,23 +162,40 @@ class Wrapper:
             kept[name][: len(new)].copy_(new, non_blocking=non_blocking)
         return kept
 
+    def _masks(
+        self, indices: dict[str, Tensor], shape: Shape, custom_mask: Tensor | None,
+        packed_custom_mask: Tensor | None,
+    ) -> dict[str, Any]:  # fmt: skip
+        if shape.page_size is None:
+            keys = indices["kv_indptr"].diff()
+        else:
+            keys = with_kv_lens(indices, shape.page_size)["kv_lens"]
+        shapes = list(zip(indices["qo_indptr"].diff().tolist(), keys.tolist(), strict=False))
+        mask = checked_mask(f"{self._name}.plan", custom_mask, packed_custom_mask, shapes)
+        if mask is None or not self.is_cuda_graph_enabled:
+            return {"mask": mask}
+        sizes = [q * k for q, k in shapes]
+        starts = torch.tensor([0, *accumulate(-(-size // 8) for size in sizes)], device="cpu")
+        mask = packed(mask, sizes) if mask.dtype == torch.bool else mask
+        return {"mask": mask, "mask_indptr": starts}
+
     def _plan(
-        self, indices: dict[str, Tensor], shape: Shape, scoring: Scoring,
+        self, indices: dict[str, Tensor], tokens: int, shape: Shape, scoring: Scoring,
         dtypes: tuple[DataType, DataType, DataType], non_blocking: bool, batch_invariant: bool,
         custom_mask: Tensor | None = None, packed_custom_mask: Tensor | None = None,
     ) -> None:  # fmt: skip
         """`dtypes` are those of the queries, the cache and the output."""
         q_dtype, kv_dtype, out_dtype = (as_dtype(dtype or dtypes[0]) for dtype in dtypes)
         refuse_unless_default(f"{self._name}.plan", o_data_type=(out_dtype, q_dtype))
-        mask = custom_mask if packed_custom_mask is None else packed_custom_mask
-        if mask is not None and packed_custom_mask is None:
-            mask = mask.flatten().bool()
-            if self.is_cuda_graph_enabled:
-                kv_lens = indices.get("kv_lens", indices["kv_indptr"].diff()).cpu()
-                mask = _packed(mask, kv_lens * indices["qo_indptr"].diff().cpu().long())
-        kept = self._keep(indices if mask is None else indices | {"mask": mask}, non_blocking)
-        self._arguments: dict[str, Any] = {**kept, "batch_invariant": batch_invariant}
-        self._scoring = scoring
+        if custom_mask is not None or packed_custom_mask is not None:
+            indices = indices | self._masks(indices, shape, custom_mask, packed_custom_mask)
+        if shape.page_size is not None and not self.is_cuda_graph_enabled:
+            indices = with_kv_lens(indices, shape.page_size)
+        self._arguments = self._keep(indices, tokens, non_blocking)
+        self._arguments.pop("mask_indptr", None)  # which follows from the lengths
+        self._arguments["batch_invariant"] = batch_invariant
+        self._arguments["padded_mask"] = self.is_cuda_graph_enabled
+        self._scoring, self._tokens = scoring, tokens
         self._planned = {"q_data_type": q_dtype, "kv_data_type": kv_dtype, **shape._asdict()}
 
     def _run(
@@ -194,13 +210,17 @@ class Wrapper:
         for (name, planned), value in zip(self._planned.items(), found, strict=True):
             if planned not in (None, value):
                 raise ValueError(f"{op}: the plan has {name}={planned}, but the tensors {value}")
+        require_planned_tokens(op, self._tokens, q)
         if window_left not in (None, self._scoring.window_left):
             raise ValueError(
                 f"{op}: window_left must be the plan's {self._scoring.window_left}, "
                 f"got {window_left}"
             )
         options |= zip(keys, (k, v), strict=True)
-        return attend(op, attention, q, self._scoring, **self._arguments, **options)
+        arguments = self._arguments
+        if "last_page_len" in arguments:
+            arguments = with_kv_lens(arguments, k.shape[-3])
+        return attend(op, attention, q, self._scoring, **arguments, **options)
 
     def _run_paged(self, q: Tensor, cache: PagedCache, **options: Any) -> Any:
         """A cache with pages of one key may leave out the axis of the page size."""
@@ -216,14 +236,31 @@ class Wrapper:
         return self._run(paged_attention, q, {"k_cache": k, "v_cache": v}, **options)
 
 
+def require_planned_tokens(op: str, tokens: int, q: Tensor) -> None:
+    if len(q) != tokens:
+        raise ValueError(f"{op}: the plan has {tokens} query tokens, but the tensors {len(q)}")
+
+
+def with_kv_lens(indices: dict[str, Any], page_size: int) -> dict[str, Any]:
+    """In place of `last_page_len`. A request without pages is padding, whatever that says."""
+    indices = dict(indices)
+    room = indices.pop("last_page_len") - page_size
+    indices["kv_lens"] = room.add(indices["kv_indptr"].diff(), alpha=page_size).clamp_(min=0)
+    return indices
+
+
 def paged_indices(
-    qo_indptr: Tensor, indptr: Tensor, pages: Tensor, last_page_len: Tensor, page_size: int,
-    seq_lens: Tensor | None,
+    op: str, qo_indptr: Tensor, indptr: Tensor, pages: Tensor, last_page_len: Tensor,
+    page_size: int, seq_lens: Tensor | None,
 ) -> dict[str, Tensor]:  # fmt: skip
-    """A request without pages is padding, whatever its `last_page_len`."""
-    if seq_lens is None:
-        seq_lens = ((indptr.diff() - 1) * page_size + last_page_len.to(indptr.device)).clamp(min=0)
-    return {
-        "qo_indptr": qo_indptr, "kv_indptr": indptr, "page_table": pages,
-        "kv_lens": seq_lens.flatten().int(),
-    }  # fmt: skip
+    """`seq_lens`, if given, overrules `last_page_len`."""
+    name, lens = ("last_page_len", last_page_len) if seq_lens is None else ("seq_lens", seq_lens)
+    if lens.numel() != len(indptr) - 1:
+        raise ValueError(
+            f"{op}: {name} must have an entry for each of {len(indptr) - 1} requests, "
+            f"got shape {list(lens.shape)}"
+        )
+    lens = lens.flatten().to(indptr.device)
+    if seq_lens is not None:
+        lens = lens.int() - (indptr.diff() - 1) * page_size
+    return {"qo_indptr": qo_indptr, "kv_indptr": indptr, "page_table": pages, "last_page_len": lens}

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from aiter_like.compat.flashinfer._masks import as_bool
 from aiter_like.ops.merge import merge_attention, merge_many
 from aiter_like.ops.plan import require_tensors
 
@@ -29,9 +30,10 @@ def merge_state_in_place(
         raise ValueError(
             f"merge_state_in_place: mask must have shape [{len(v)}], got {list(mask.shape)}"
         )
+    mask = as_bool("merge_state_in_place", "mask", mask)
     merged_v, merged_s = merge_state(v, s, v_other, s_other)
-    torch.where(mask.bool()[:, None, None], merged_v, v, out=v)
-    torch.where(mask.bool()[:, None], merged_s, s, out=s)
+    torch.where(mask[:, None, None], merged_v, v, out=v)
+    torch.where(mask[:, None], merged_s, s, out=s)
 
 
 def merge_states(v: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:

@@ -61,33 +61,12 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
     ) -> None:
         refuse_unless_none(type(self).__name__, jit_args=jit_args)
         super().__init__(
-            float_workspace_buffer, kv_layout, use_cuda_graph, None,
+            float_workspace_buffer, kv_layout, use_cuda_graph, None, None,
             kv_indptr=paged_kv_indptr_buffer, page_table=paged_kv_indices_buffer,
+            last_page_len=paged_kv_last_page_len_buffer,
         )
         self.use_tensor_cores = use_tensor_cores
         self._schedule: AttentionPlan | None = None
-
-    def _settings(self) -> dict[str, Any]:
-        planned: Any = self._planned
-        return {
-            "num_tokens": self._batch * self._q_len, "num_heads": planned["num_qo_heads"],
-            "num_kv_heads": planned["num_kv_heads"], "head_dim": planned["head_dim_qk"],
-            "dtype": planned["q_data_type"], "window_left": self._scoring.window_left,
-            "batch_invariant": self._arguments["batch_invariant"],
-        }
-
-    def _make_schedule(self) -> None:
-        """Decode is short, so its layers share a schedule. One that a graph may have captured
-        keeps its address and its settings; a run with other settings schedules itself."""
-        kept = self._schedule if self.is_cuda_graph_enabled else None
-        if kept is None:
-            self._scheduled_for = self._settings()
-        kv_lens, qo_indptr = self._arguments["kv_lens"], self._arguments["qo_indptr"]
-        new = plan_attention(kv_lens, qo_indptr=qo_indptr, **self._scheduled_for)
-        if kept is None:
-            self._schedule = new
-        else:
-            kept._schedule.copy_(new._schedule)
 
     def plan(
         self, indptr: Tensor, indices: Tensor, last_page_len: Tensor, num_qo_heads: int,
@@ -107,7 +86,8 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
             q_data_type = "bfloat16" if as_dtype(data_type) == torch.bfloat16 else "float16"
         qo_indptr = even_indptr(len(indptr) - 1, q_len_per_req, indptr.device)
         self._plan(
-            paged_indices(qo_indptr, indptr, indices, last_page_len, page_size, seq_lens),
+            paged_indices(op, qo_indptr, indptr, indices, last_page_len, page_size, seq_lens),
+            (len(indptr) - 1) * q_len_per_req,
             Shape(num_qo_heads, num_kv_heads, head_dim, head_dim, page_size),
             Scoring(
                 True, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale,
@@ -116,9 +96,16 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
             (q_data_type, kv_data_type or data_type, o_data_type),
             non_blocking, forbids_splits(fixed_split_size, disable_split_kv),
         )
-        self._batch: int = len(indptr) - 1
         self._q_len: int = q_len_per_req
-        self._make_schedule()
+        # Decode is short, so its layers share a schedule, unless buffers may change beneath it.
+        if not self.is_cuda_graph_enabled:
+            kept, self._scheduled_window = self._arguments, window_left
+            self._schedule = plan_attention(
+                kept["kv_lens"], num_tokens=self._tokens, num_heads=num_qo_heads,
+                num_kv_heads=num_kv_heads, head_dim=head_dim, dtype=as_dtype(q_data_type),
+                qo_indptr=kept["qo_indptr"], window_left=window_left,
+                batch_invariant=kept["batch_invariant"],
+            )
 
     def run(
         self, q: Tensor, paged_kv_cache: PagedCache, *, q_scale: Scale = None,
@@ -133,14 +120,9 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
             op, skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor,
             kv_cache_sf=kv_cache_sf,
         )
-        if self._planned and (
-            len(q) != self._batch * self._q_len or q_len_per_req not in (None, self._q_len)
-        ):
-            raise ValueError(
-                f"{op}: the plan has {self._batch} requests with q_len_per_req={self._q_len}, "
-                f"got {len(q)} queries with q_len_per_req={q_len_per_req}"
-            )
-        is_scheduled = self._schedule is not None and self._scheduled_for == self._settings()
+        if self._planned and q_len_per_req not in (None, self._q_len):
+            raise ValueError(f"{op}: the plan has q_len_per_req={self._q_len}, got {q_len_per_req}")
+        is_scheduled = self._schedule and self._scheduled_window == self._scoring.window_left
         return self._run_paged(
             q, paged_kv_cache, plan=self._schedule if is_scheduled else None,
             window_left=window_left, sinks=sinks, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale,

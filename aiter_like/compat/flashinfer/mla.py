@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from aiter_like.compat._unsupported import refuse_unless_default
+from aiter_like.compat.flashinfer._attention import require_planned_tokens
 from aiter_like.ops.mla import mla_attention
 
 __all__ = ["BatchMLAPagedAttentionWrapper"]
@@ -65,7 +66,7 @@ class BatchMLAPagedAttentionWrapper:
                 buffer[: len(new)].copy_(new, non_blocking=True)
         else:
             self._indices = [new.to(self.device, non_blocking=True, copy=True) for new in given]
-        self._causal, self._sm_scale = causal, sm_scale
+        self._causal, self._sm_scale, self._tokens = causal, sm_scale, int(qo_indptr[-1])
         self._planned = {
             "num_heads": num_heads,
             "head_dim_ckv": head_dim_ckv,
@@ -114,6 +115,7 @@ class BatchMLAPagedAttentionWrapper:
         for (name, planned), value in zip(self._planned.items(), found, strict=True):
             if value != planned:
                 raise ValueError(f"{op}: the plan has {name}={planned}, but the tensors {value}")
+        require_planned_tokens(op, self._tokens, q_nope)
         if ckv_scale is not None and ckv_scale_arr is not None:
             raise ValueError(f"{op}: give ckv_scale or ckv_scale_arr, not both")
         if lse is not None and (lse.shape, lse.dtype) != (q_nope.shape[:2], torch.float32):

@@ -19,6 +19,7 @@ from aiter_like.compat.flashinfer._attention import (
     paged_indices,
     token_major,
 )
+from aiter_like.compat.flashinfer._masks import checked_mask
 from aiter_like.ops.attention import Scale, ragged_attention
 
 __all__ = [
@@ -46,9 +47,7 @@ def single_prefill_with_kv_cache(
         op, scale_q=scale_q, scale_k=scale_k, scale_v=scale_v, kv_cache_sf=kv_cache_sf
     )
     k, v = token_major(op, kv_layout, k, v)
-    mask = packed_custom_mask
-    if mask is None and custom_mask is not None:
-        mask = custom_mask.flatten().bool()
+    mask = checked_mask(op, custom_mask, packed_custom_mask, [(len(q), len(k))])
     if causal and mask is None and len(k) < len(q):
         raise ValueError(f"{op}: causal needs at least {len(q)} keys, got {len(k)}")
     scoring = Scoring(
@@ -75,8 +74,9 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
     ) -> None:
         refuse_unless_none(type(self).__name__, jit_args=jit_args, jit_kwargs=jit_kwargs)
         super().__init__(
-            float_workspace_buffer, kv_layout, use_cuda_graph, custom_mask_buf,
+            float_workspace_buffer, kv_layout, use_cuda_graph, custom_mask_buf, mask_indptr_buf,
             qo_indptr=qo_indptr_buf, kv_indptr=paged_kv_indptr_buf, page_table=paged_kv_indices_buf,
+            last_page_len=paged_kv_last_page_len_buf,
         )
 
     def plan(
@@ -102,9 +102,10 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         )
         self._plan(
             paged_indices(
-                qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, page_size,
-                seq_lens,
+                f"{self._name}.plan", qo_indptr, paged_kv_indptr, paged_kv_indices,
+                paged_kv_last_page_len, page_size, seq_lens,
             ),
+            int(qo_indptr[-1]),
             Shape(num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo or head_dim_qk, page_size),
             Scoring(
                 causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale,
@@ -158,7 +159,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
     ) -> None:
         refuse_unless_none(type(self).__name__, jit_args=jit_args, jit_kwargs=jit_kwargs)
         super().__init__(
-            float_workspace_buffer, kv_layout, use_cuda_graph, custom_mask_buf,
+            float_workspace_buffer, kv_layout, use_cuda_graph, custom_mask_buf, mask_indptr_buf,
             qo_indptr=qo_indptr_buf, kv_indptr=kv_indptr_buf,
         )
 
@@ -188,7 +189,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
             rope_theta,
         )
         self._plan(
-            {"qo_indptr": qo_indptr, "kv_indptr": kv_indptr},
+            {"qo_indptr": qo_indptr, "kv_indptr": kv_indptr}, int(qo_indptr[-1]),
             Shape(num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo or head_dim_qk, None),
             scoring, (q_data_type, kv_data_type, o_data_type), non_blocking,
             forbids_splits(fixed_split_size, disable_split_kv), custom_mask, packed_custom_mask,
