@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from aiter_like.jit.target import ARCHITECTURES, architecture
+
 
 @dataclass(frozen=True)
 class GPUInfo:
@@ -27,18 +29,11 @@ def best_device() -> torch.device:
     return torch.device("cpu")
 
 
-def architecture(device: torch.device) -> str:
-    """The GPU's architecture as its vendor spells it: "9.0", or "gfx942:sramecc+:xnack-"."""
-    properties = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return str(properties.gcnArchName)
-    return f"{properties.major}.{properties.minor}"
-
-
 def native_e4m3(device: torch.device) -> torch.dtype:
     """The flavour that the GPU converts. aiter's ops use it where no tensor names one."""
-    is_fnuz = torch.version.hip and device.type == "cuda" and "gfx942" in architecture(device)
-    return torch.float8_e4m3fnuz if is_fnuz else torch.float8_e4m3fn
+    is_amd = torch.version.hip and device.type == "cuda"
+    row = ARCHITECTURES.get(architecture(device).partition(":")[0]) if is_amd else None
+    return row.fp8 if row and row.fp8 else torch.float8_e4m3fn
 
 
 def describe(device: torch.device) -> GPUInfo:

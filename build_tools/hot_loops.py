@@ -36,14 +36,13 @@ class Unit:
     memory_rate: float  # bytes a nanosecond
     clock: float  # GHz
     lds_rate: int  # bytes a cycle
-    lds_bytes: int
     mfma_hold: int  # cycles of an MFMA in which its SIMD issues no other vector instruction
     transcendental: int  # cycles
 
 
 UNITS = {
-    "gfx942": Unit(5300 / 304, 2.1, 128, 64 << 10, 4, 16),
-    "gfx950": Unit(8000 / 256, 2.4, 256, 160 << 10, 8, 8),
+    "gfx942": Unit(5300 / 304, 2.1, 128, 4, 16),
+    "gfx950": Unit(8000 / 256, 2.4, 256, 8, 8),
 }
 
 
@@ -187,7 +186,8 @@ def _lds_bytes(name: str) -> int:
 def resident_waves(loop: Loop, arch: str) -> int:
     used = next(k for k in kernel_resources(recipe_of(loop, arch)) if loop.kernel in k.name)
     by_registers = min(_REGISTERS // (-(-used.registers // 8) * 8), _SIMD_WAVES) * _SIMDS
-    blocks = min(by_registers // loop.waves, UNITS[arch].lds_bytes // max(used.shared_bytes, 1))
+    lds_bytes = Target(arch).hardware.shared_kib << 10
+    blocks = min(by_registers // loop.waves, lds_bytes // max(used.shared_bytes, 1))
     return blocks * loop.waves
 
 

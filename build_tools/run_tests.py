@@ -13,7 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from aiter_like.jit.target import SIMULATED_ARCHS, Target
+from aiter_like.device import best_device
+from aiter_like.jit.target import SIMULATED_ARCHS, Target, target_for
 from aiter_like.jit.toolchain import Toolchain
 
 NO_TESTS_SELECTED = 5
@@ -28,7 +29,7 @@ def passes(full: bool) -> list[tuple[str, dict[str, str], str]]:
     cpu = {"AITER_LIKE_TEST_DEVICE": "cpu"}
     if torch.cuda.is_available():
         chosen = [("GPU", everything, "")]
-        if not torch.version.hip and torch.cuda.get_device_capability() == (9, 0):
+        if target_for(best_device()).hardware.has_portable_build:
             chosen.append(("GPU, portable kernels", {"AITER_LIKE_PORTABLE": "1"}, again))
         others = SIMULATED_ARCHS
     else:

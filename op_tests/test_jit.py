@@ -196,6 +196,7 @@ def test_nvcc_gets_the_host_compiler_and_not_its_launcher(monkeypatch, cxx):
     ("arch", "spellings"),
     [
         ("sm90a", ["SM90", "9.0a", "9.0", "sm_90a", " 90 ", "compute_90"]),
+        ("sm100a", ["sm100", "sm100a", "10.0", "sm_100f"]),
         ("sm120", ["12.0", "sm_120a", "12.0f"]),
         ("gfx942", ["GFX942", "gfx942:sramecc+:xnack-"]),
     ],

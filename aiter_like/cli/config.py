@@ -10,12 +10,12 @@ import torch
 
 import aiter_like
 from aiter_like.cli.options import AsJson, print_columns, print_json
-from aiter_like.device import architecture, best_device
+from aiter_like.device import best_device
 from aiter_like.jit import toolchain
 from aiter_like.jit.cache import cache_dir
 from aiter_like.jit.catalog import default_modules, find_built, prebuilt_folders
 from aiter_like.jit.recipe import CSRC
-from aiter_like.jit.target import target_for
+from aiter_like.jit.target import architecture, target_for
 
 _SHARED_VARIABLES = ("CXX", "CUDA_HOME", "ROCM_PATH", "MAX_JOBS")
 

@@ -1,7 +1,7 @@
 """Which files and flags make a module. Nothing here needs a compiler.
 
 A family's sources are found by its name: `<family>.*` and `<family>_*.*` in bind/, in the vendor's
-tree, and in that tree's folder for the architecture.
+tree, and in that tree's folders for the architecture.
 """
 
 import hashlib
@@ -85,8 +85,8 @@ class Recipe:
         target = self.target
         suffix = {"cuda": "cu", "hip": "hip"}[target.vendor]
         kernels = self._find(target.vendor, suffix)
-        if target.vendor == "hip" or target.has_hopper_kernels:
-            kernels += self._find(f"{target.vendor}/{target.arch.removesuffix('a')}", suffix)
+        for folder in target.folders:
+            kernels += self._find(f"{target.vendor}/{folder}", suffix)
         bindings = self._find("bind", "cpp")
         if not kernels or not bindings:
             raise ValueError(
@@ -127,28 +127,26 @@ class Recipe:
         common = (
             f"-I{target.vendor}",
             "-Iinclude",
-            f"-DAL_ARCH={target.number}",
-            f"-DAL_HOPPER_KERNELS={int(target.has_hopper_kernels)}",
+            f"-DAL_ARCH={target.hardware.number}",
+            f"-DAL_HOPPER_KERNELS={int('sm90' in target.folders)}",
         )
         if target.simulated:
             stand_ins = ("-Isim", f"-Isim/{target.vendor}")
             options = ("-xc++", "-O2", "-Wno-psabi", "-DAL_SIMULATED", *self._sanitizer_flags())
             return (*_HOST_FLAGS, *stand_ins, *common, *options)
         if target.vendor == "hip":
-            arch = f"--offload-arch={target.arch}"
             return (
                 *_HOST_FLAGS,
                 *common,
                 "-xhip",
                 "-O3",
                 "-fno-slp-vectorize",  # packed fp32 wants other register pairs than MFMA does
-                arch,
+                target.hardware.flag,
                 "-Rpass-analysis=kernel-resource-usage",
             )
-        code = target.arch.removeprefix("sm")
         return (
             *common,
-            *("-std=c++20", "-O3", f"-gencode=arch=compute_{code},code=sm_{code}", "-Xptxas=-v"),
+            *("-std=c++20", "-O3", target.hardware.flag, "-Xptxas=-v"),
             "--expt-relaxed-constexpr",
             "-Xcompiler=" + ",".join(_HOST_FLAGS[1:]),
         )

@@ -8,26 +8,85 @@ from typing import Literal
 import torch
 
 from aiter_like import _env
-from aiter_like.device import architecture
 
-AMD_ARCHS = ("gfx942", "gfx950")
-NVIDIA_ARCHS = (
-    *("sm80", "sm86", "sm87", "sm89", "sm90a"),
-    *("sm100", "sm103", "sm110", "sm120", "sm121"),
-)
-SIMULATED_ARCHS: tuple[str, ...] = ("gfx942", "gfx950", "sm80", "sm90a")
+Vendor = Literal["cuda", "hip"]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str  # which is also what the compiler is asked for: sm90a is sm_90a
+    vendor: Vendor
+    least_compiler: tuple[int, ...]  # the version of nvcc, or of ROCm's clang
+    shared_kib: int  # the most that a block can have
+    wave_size: int
+    fp8: torch.dtype | None  # the e4m3 format that the hardware converts
+    folders: tuple[str, ...] = ()  # in the vendor's tree, with kernels that only it gets
+    simulated: bool = False  # whether the simulator can run it
+    infinity_cache_mib: int = 0  # behind L2. The runtime does not report it
+    memory_transfers: int = 2  # in a cycle of the memory clock that the runtime reports
+
+    @property
+    def number(self) -> int:
+        """90 for sm90a, 942 for gfx942."""
+        return int(re.sub(r"\D", "", self.name))
+
+    @property
+    def flag(self) -> str:
+        if self.vendor == "hip":
+            return f"--offload-arch={self.name}"
+        code = self.name.removeprefix("sm")
+        return f"-gencode=arch=compute_{code},code=sm_{code}"
+
+    @property
+    def has_portable_build(self) -> bool:
+        """Whether it can also be built without its own kernels."""
+        return self.vendor == "cuda" and bool(self.folders)
+
+
+_OCP, _FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+
+# One row for each kind of GPU. A name that ends in "a" may use instructions that no other has.
+ARCHITECTURES = {
+    row.name: row
+    for row in (
+        Architecture("sm80", "cuda", (12, 4), 163, 32, None, simulated=True),
+        Architecture("sm86", "cuda", (12, 4), 99, 32, None),
+        Architecture("sm87", "cuda", (12, 4), 163, 32, None),
+        Architecture("sm89", "cuda", (12, 4), 99, 32, _OCP),
+        Architecture("sm90a", "cuda", (12, 4), 227, 32, _OCP, ("sm90",), simulated=True),
+        Architecture("sm100a", "cuda", (12, 8), 227, 32, _OCP),
+        Architecture("sm103", "cuda", (12, 9), 227, 32, _OCP),
+        Architecture("sm110", "cuda", (13, 0), 227, 32, _OCP),
+        Architecture("sm120", "cuda", (12, 8), 99, 32, _OCP),
+        Architecture("sm121", "cuda", (12, 9), 99, 32, _OCP),
+        Architecture("gfx942", "hip", (18,), 64, 64, _FNUZ, ("gfx942",), simulated=True,
+                     infinity_cache_mib=256, memory_transfers=4),
+        Architecture("gfx950", "hip", (20,), 160, 64, _OCP, ("gfx950",), simulated=True,
+                     infinity_cache_mib=256, memory_transfers=4),
+    )
+}  # fmt: skip
+SIMULATED_ARCHS = tuple(sorted(name for name, row in ARCHITECTURES.items() if row.simulated))
 _TRAITS = ("portable", "simulated", "sanitized")
 
 
 def parse_arch(text: str) -> str:
-    """The one spelling of an architecture: "SM90", "9.0a" and "sm_90" are all "sm90a"."""
-    name = text.strip().lower().partition(":")[0]
-    if nvidia := re.fullmatch(r"(?:sm|compute)?[_-]?(\d+)\.?(\d)[af]?", name):
-        name = f"sm{nvidia[1]}{nvidia[2]}".replace("sm90", "sm90a")
-    if name not in NVIDIA_ARCHS + AMD_ARCHS:
-        known = ", ".join(NVIDIA_ARCHS + AMD_ARCHS)
-        raise ValueError(f"unsupported GPU architecture {text!r}; aiter_like supports {known}")
-    return name
+    """The table's name for a kind of GPU: "SM90", "9.0a" and "sm_90" are all "sm90a"."""
+    names = [text.strip().lower().partition(":")[0]]
+    if nvidia := re.fullmatch(r"(?:sm|compute)?[_-]?(\d+)\.?(\d)[af]?", names[0]):
+        names = [f"sm{nvidia[1]}{nvidia[2]}{suffix}" for suffix in ("", "a", "f")]
+    for name in names:
+        if name in ARCHITECTURES:
+            return name
+    known = ", ".join(ARCHITECTURES)
+    raise ValueError(f"unsupported GPU architecture {text!r}; aiter_like supports {known}")
+
+
+def architecture(device: torch.device) -> str:
+    """The GPU's architecture as its vendor spells it: "9.0", or "gfx942:sramecc+:xnack-"."""
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return str(properties.gcnArchName)
+    return f"{properties.major}.{properties.minor}"
 
 
 @dataclass(frozen=True)
@@ -35,20 +94,19 @@ class Target:
     arch: str
     simulated: bool = False
     sanitized: bool = False  # with AddressSanitizer and UBSan; simulated targets only
-    portable: bool = False  # leave out the Hopper kernels
+    portable: bool = False  # leave out the architecture's own kernels
 
     @property
-    def vendor(self) -> Literal["cuda", "hip"]:
-        return "hip" if self.arch in AMD_ARCHS else "cuda"
+    def hardware(self) -> Architecture:
+        return ARCHITECTURES[self.arch]
 
     @property
-    def number(self) -> int:
-        """90 for sm90a, 942 for gfx942."""
-        return int(re.sub(r"\D", "", self.arch))
+    def vendor(self) -> Vendor:
+        return self.hardware.vendor
 
     @property
-    def has_hopper_kernels(self) -> bool:
-        return self.arch == "sm90a" and not self.portable
+    def folders(self) -> tuple[str, ...]:
+        return () if self.portable else self.hardware.folders
 
     def __str__(self) -> str:
         return "-".join([self.arch, *(name for name in _TRAITS if getattr(self, name))])
@@ -64,9 +122,9 @@ def _parse_target(text: str) -> Target:
     target = Target(parse_arch(arch), **{name: name in traits for name in _TRAITS})
     if any(traits[1::2]) or (target.sanitized and not target.simulated):
         raise ValueError(f"{text!r} is not ARCH[-portable][-simulated[-sanitized]]")
-    if target.portable and target.arch != "sm90a":
-        raise ValueError(f"{text!r}: only sm90a has a separate portable build")
-    if target.simulated and target.arch not in SIMULATED_ARCHS:
+    if target.portable and not target.hardware.has_portable_build:
+        raise ValueError(f"{text!r}: {target.arch} has no separate portable build")
+    if target.simulated and not target.hardware.simulated:
         raise ValueError(f"{text!r}: the simulator runs {', '.join(SIMULATED_ARCHS)}")
     return target
 
@@ -88,4 +146,5 @@ def target_for(device: torch.device) -> Target:
         target = Target(arch, simulated=True, sanitized=_env.flag("AITER_LIKE_SIM_SANITIZE"))
     else:
         raise ValueError(f"aiter_like runs on cuda and cpu tensors, got {device}")
-    return replace(target, portable=target.arch == "sm90a" and _env.flag("AITER_LIKE_PORTABLE"))
+    portable = target.hardware.has_portable_build and _env.flag("AITER_LIKE_PORTABLE")
+    return replace(target, portable=portable)

@@ -57,7 +57,7 @@ def _expect(
 class Probes:
     def __init__(self, device: torch.device) -> None:
         self.device, self.target = device, target_for(device)
-        self.wave_size = 64 if self.target.vendor == "hip" else 32
+        self.wave_size = self.target.hardware.wave_size
         self.lanes = torch.arange(64)[:, None]  # one wave or two
         self.lane = self.lanes % self.wave_size
         self.wave_start = self.lanes - self.lane
@@ -192,8 +192,7 @@ def checks(device: torch.device) -> Checks:
     yield f"ballot has a bit for each of {p.wave_size} lanes", p.ballot
     yield "rsq, rcp, exp2 and log2 are good to 21 bits", p.approximations
     yield "fp16 widens exactly", p.unpack_fp16
-    if p.target.number >= 89:
-        fp8 = torch.float8_e4m3fnuz if arch == "gfx942" else torch.float8_e4m3fn
+    if fp8 := p.target.hardware.fp8:
         reads = partial(p.unpack_fp8, dtype=fp8)
         yield f"fp8 is read as {fp8}", partial(reads, Instruction.UNPACK_FP8, wide=torch.float32)
         if is_amd:
