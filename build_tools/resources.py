@@ -1,9 +1,10 @@
 """Builds families for any GPU and lists what each kernel uses. A spill is a failure.
 
-python -m build_tools.resources [--arch sm90a,gfx942] [FAMILY ...]
+python -m build_tools.resources [--arch sm90a,gfx942] [--clang 20] [FAMILY ...]
 """
 
 import argparse
+import os
 import re
 import subprocess
 import sys
@@ -17,10 +18,11 @@ from aiter_like.jit.catalog import default_modules
 from aiter_like.jit.recipe import Recipe
 from aiter_like.jit.target import ARCHITECTURES, Target, parse_arch
 from aiter_like.jit.toolchain import Toolchain, rocm_clang
-from build_tools.toolchains import activate
+from build_tools.toolchains import ROCM_BY_CLANG, activate
 
 CI_ARCHS = ("sm90a", "gfx942", "gfx950")
 ALL_ARCHS = tuple(ARCHITECTURES)
+AMD_ARCHS = tuple(name for name, row in ARCHITECTURES.items() if row.vendor == "hip")
 
 # What each vendor's compiler prints: a kernel's first line, then its figures, which are summed.
 _PATTERNS = {
@@ -54,6 +56,12 @@ def ci_modules(families: Sequence[str] = ()) -> list[Recipe]:
         for turn, recipes in enumerate(zip(*by_arch, strict=True))
         for recipe in ([recipes[turn % len(recipes)]] if recipes[0].defines else recipes)
     ]
+
+
+def clang_20_modules(families: Sequence[str] = ()) -> list[Recipe]:
+    """What CI also builds with clang 20: by default the families whose registers are tightest."""
+    recipes = default_modules(map(Target, AMD_ARCHS), families or ("attention", "mla", "sparse"))
+    return [recipe for recipe in recipes if not recipe.defines]
 
 
 def _device_objects(recipe: Recipe) -> list[Path]:
@@ -105,14 +113,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("families", nargs="*", metavar="FAMILY")
     parser.add_argument("--arch", help="separated by commas, or 'all'. Default: what CI builds")
+    parser.add_argument("--clang", type=int, choices=ROCM_BY_CLANG, help="for AMD. Default: 22")
     parser.add_argument("--disassemble", action="store_true", help="print AMD machine code instead")
     options = parser.parse_args()
     activate()
+    if options.clang:
+        os.environ["ROCM_PATH"] = str(ROCM_BY_CLANG[options.clang])
     if options.arch:
         archs = ALL_ARCHS if options.arch == "all" else map(parse_arch, options.arch.split(","))
         recipes = default_modules(map(Target, archs), options.families)
     else:
-        recipes = ci_modules(options.families)
+        recipes = (clang_20_modules if options.clang == 20 else ci_modules)(options.families)
     build_all(recipes)
     spilling = []
     for recipe in recipes:

@@ -2,8 +2,11 @@
 
 import os
 import re
+import subprocess
+import sys
 
 import pytest
+import torch
 
 from aiter_like.jit.build import build
 from aiter_like.jit.catalog import default_modules
@@ -12,12 +15,22 @@ from aiter_like.jit.recipe import Recipe
 from aiter_like.jit.target import Target
 from aiter_like.jit.toolchain import BuildError, Toolchain
 from build_tools.hot_loops import UNITS, estimate, loops
-from build_tools.resources import ALL_ARCHS, amd_disassembly, ci_modules, kernel_resources, spills
+from build_tools.resources import (
+    ALL_ARCHS,
+    AMD_ARCHS,
+    amd_disassembly,
+    ci_modules,
+    clang_20_modules,
+    kernel_resources,
+    spills,
+)
+from build_tools.toolchains import ROCM_BY_CLANG
 
 pytestmark = pytest.mark.host
 
 EVERYTHING = os.environ.get("AITER_LIKE_TEST_ALL_ARCHS")
 RECIPES = default_modules(map(Target, ALL_ARCHS)) if EVERYTHING else ci_modules()
+CLANG_20_RECIPES = default_modules(map(Target, AMD_ARCHS)) if EVERYTHING else clang_20_modules()
 
 
 def require_compiler(target):
@@ -30,14 +43,71 @@ def require_compiler(target):
     return target
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=str)
-def test_compiles_links_and_imports_without_spills(recipe):
-    require_compiler(recipe.target)
-    assert callable(import_file(build(recipe)).bind)
+def python_with_hip(runtime, code, *arguments, **variables):
+    """Runs `code` with the runtime loaded first, as a ROCm build of torch has it."""
+    environment = {**os.environ, "LD_PRELOAD": str(runtime.resolve()), **variables}
+    command = [sys.executable, "-c", code, *arguments]
+    reply = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert reply.returncode == 0, reply.stderr
+    return reply.stdout
+
+
+IMPORT = """
+import importlib.util, sys
+spec = importlib.util.spec_from_file_location("native", sys.argv[1])
+module = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(module)
+print(callable(module.bind))
+"""
+
+
+def check_module(recipe):
+    toolchain = Toolchain.find(require_compiler(recipe.target))
+    if recipe.target.vendor == "hip" and not torch.version.hip:
+        assert python_with_hip(toolchain.hip_runtime(), IMPORT, build(recipe)) == "True\n"
+    else:
+        assert callable(import_file(build(recipe)).bind)
     kernels = kernel_resources(recipe)
     assert kernels
     assert all(kernel.registers > 0 for kernel in kernels)
     assert spills(recipe, kernels) == []
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=str)
+def test_compiles_links_and_imports_without_spills(recipe):
+    check_module(recipe)
+
+
+@pytest.mark.parametrize("recipe", CLANG_20_RECIPES, ids=str)
+def test_so_does_clang_20(recipe, monkeypatch):
+    monkeypatch.setenv("ROCM_PATH", str(ROCM_BY_CLANG[20]))
+    check_module(recipe)
+
+
+# The JIT finds the compiler, builds and loads. The call then reaches a runtime that has no GPU.
+FIRST_CALL = """
+import torch
+from aiter_like.jit import loader, recipe, target, toolchain
+print(toolchain.rocm_clang())
+module = loader.load(recipe.Recipe("floor", target.Target("gfx942")))
+try:
+    module.bind("move_bytes", "move_bytes", ["source", "destination"])(*torch.zeros(2, 1, 4))
+except RuntimeError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize("layout", ["/opt/rocm", "wheels"])
+def test_a_first_call_reaches_a_real_hip_runtime(layout, monkeypatch):
+    root = ROCM_BY_CLANG[20 if layout == "wheels" else 22]
+    monkeypatch.setenv("ROCM_PATH", str(root))
+    runtime = Toolchain.find(require_compiler(Target("gfx942"))).hip_runtime()
+    variables = {"HIP_VISIBLE_DEVICES": "-1"}
+    if layout == "wheels":  # found by importing, with no variable set
+        variables |= {"ROCM_PATH": "", "PYTHONPATH": os.pathsep.join([str(root.parent), *sys.path])}
+    compiler, error = python_with_hip(runtime, FIRST_CALL, **variables).splitlines()
+    assert compiler.startswith(str(root))
+    assert "no ROCm-capable device" in error
 
 
 INSTRUCTIONS = {

@@ -156,7 +156,7 @@ def test_build_on_import(sources, cache, monkeypatch):
     ("find", "advice"),
     [
         (toolchain.host_compiler, r"install g\+\+"),
-        (toolchain.nvcc, "install the CUDA toolkit"),
+        (toolchain.nvcc, r"pip install '.\[cuda\]'.* install the CUDA toolkit"),
         (toolchain.rocm_clang, "install ROCm"),
     ],
 )

@@ -24,7 +24,7 @@ _FAILED = "FAILED: "  # starts that, with the command, if it failed
 
 
 def module_path(recipe: Recipe, toolchain: Toolchain) -> Path:
-    compilers = digest(toolchain.identity("python"), toolchain.identity("device"))[:12]
+    compilers = digest(*toolchain.module_identity())[:12]
     return cache_dir() / "modules" / f"{recipe}-{recipe.key}-{compilers}.so"
 
 
@@ -87,7 +87,7 @@ def _build_in(work: Path, modules: Mapping[Path, Recipe], progress: Progress) ->
                     raise BuildError(f"{path} changed as the build began: try again")
             add_step(cached, toolchain.command_for(unit))
         names = [cached.name for cached in objects]
-        add_step(module, [*toolchain.link_command(), *names, *recipe.link_flags], names)
+        add_step(module, [*toolchain.link_command(names), *recipe.link_flags], names)
 
     for path, text in sources.items():
         (work / path).parent.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """Which modules the library has, and where built ones lie. Nothing here builds or writes."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -12,7 +13,7 @@ from aiter_like.jit.build import module_path
 from aiter_like.jit.cache import cache_dir, is_whole
 from aiter_like.jit.recipe import Recipe, families
 from aiter_like.jit.target import Target
-from aiter_like.jit.toolchain import BuildError, Toolchain
+from aiter_like.jit.toolchain import BuildError, Toolchain, hip_major, loaded_hip_runtime
 
 # A namespace package, so that the wheels for several architectures install side by side.
 PREBUILT_PACKAGE = "aiter_like_prebuilt"
@@ -66,4 +67,12 @@ def _from_any_compiler(recipe: Recipe, folders: Iterable[Path]) -> Path | None:
     pattern = f"{recipe}-{recipe.key}-*.so"
     # Unlike Path.glob, this finds nothing in a folder that we may not enter.
     paths = (folder / name for folder in folders for name in sorted(glob(pattern, root_dir=folder)))
-    return next(filter(is_whole, paths), None)
+    return next((path for path in paths if is_whole(path) and _suits_our_runtime(path)), None)
+
+
+def _suits_our_runtime(module: Path) -> bool:
+    """A module for another major version of ROCm would load a second runtime beside torch's."""
+    needed = re.search(rb"libamdhip64\.so\.(\d+)", module.read_bytes())
+    if needed and (ours := loaded_hip_runtime()):
+        return needed[1].decode() == hip_major(ours)
+    return True

@@ -77,7 +77,7 @@ class Recipe:
         if self.target.simulated:
             return ("-shared", *(_SANITIZE if self.target.sanitized else ()))
         if self.target.vendor == "hip":
-            return ("-shared", "-lamdhip64")
+            return ("-shared",)
         return ("-shared", "-cudart=static", "--no-device-link", "-Xlinker=--exclude-libs,ALL")
 
     @cached_property

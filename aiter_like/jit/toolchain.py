@@ -1,4 +1,4 @@
-"""Finds the compilers, and spells their command lines."""
+"""Finds the compilers and the HIP runtime, and spells the command lines."""
 
 import os
 import re
@@ -9,6 +9,7 @@ import sysconfig
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
 
@@ -17,13 +18,33 @@ import torch
 from aiter_like.jit.recipe import Compiler, Unit
 from aiter_like.jit.target import Target
 
+_GET_NVCC = (
+    "with a torch for CUDA 13, `pip install '.[cuda]'` in aiter_like's folder brings one. "
+    "Or install the CUDA toolkit, then put nvcc on PATH or set CUDA_HOME"
+)
+_GET_ROCM = (
+    "install ROCm 7, which has clang 20 or later, then put amdclang++ or hipcc on PATH or set "
+    "ROCM_PATH"
+)
+
 
 class BuildError(RuntimeError):
     """A native module could not be built."""
 
 
+def _programs(candidates: Iterable[str | Path]) -> list[str]:
+    return [os.path.abspath(found) for found in map(shutil.which, candidates) if found]
+
+
 def _first_program(candidates: Iterable[str | Path]) -> str | None:
-    return next((os.path.abspath(found) for found in map(shutil.which, candidates) if found), None)
+    return next(iter(_programs(candidates)), None)
+
+
+def _in_package(package: str, pattern: str) -> list[Path]:
+    """Files that pip installed in a package, which is not imported."""
+    spec = find_spec(package)
+    folders = (spec and spec.submodule_search_locations) or ()
+    return [path for folder in folders for path in Path(folder).glob(pattern)]
 
 
 def _in_root(variable: str, places: Iterable[str]) -> str | None:
@@ -50,39 +71,77 @@ def host_compiler() -> tuple[str, ...]:
     )
 
 
-def nvcc() -> str:
-    found = _in_root("CUDA_HOME", ["bin/nvcc"]) or _first_program(
-        ["nvcc", "/usr/local/cuda/bin/nvcc"]
-    )
-    if not found:
-        raise BuildError(
-            "aiter_like needs nvcc for NVIDIA GPUs and found none: install the CUDA toolkit "
-            "(12.4 or later), then put nvcc on PATH or set CUDA_HOME"
-        )
+def nvcc(least: tuple[int, ...] = ()) -> str:
+    """CUDA_HOME's; else the system's, or pip's if the system has none of version `least`."""
+    # pip's must be of torch's major version, or the driver may be too old for what it builds.
+    major = (torch.version.cuda or "*").partition(".")[0]
+    usual = ["nvcc", "/usr/local/cuda/bin/nvcc", *_in_package("nvidia", f"cu{major}/bin/nvcc")]
+    chosen = _in_root("CUDA_HOME", ["bin/nvcc"])
+    candidates = [chosen] if chosen else _programs(usual)
+    if not candidates:
+        raise BuildError(f"aiter_like needs nvcc for NVIDIA GPUs and found none: {_GET_NVCC}")
+    found = next((c for c in candidates if not least or _release(c) >= least), candidates[0])
     real = Path(found).resolve()  # nvcc looks for its toolkit beside the path that it was run by
     return str(real) if real.name == "nvcc" else found
 
 
 def rocm_clang() -> str:
+    """ROCM_PATH's; else that of AMD's wheels, since torch then runs on those; else the system's."""
     places = ["llvm/bin/clang++", "lib/llvm/bin/clang++", "bin/amdclang++", "bin/hipcc"]
-    default = [Path("/opt/rocm", place) for place in places]
-    found = _in_root("ROCM_PATH", places) or _first_program(["amdclang++", "hipcc", *default])
-    if not found:
+    wheels = _in_package("_rocm_sdk_core", "lib/llvm/bin/clang++")
+    usual = [*wheels, "amdclang++", "hipcc", *(Path("/opt/rocm", place) for place in places)]
+    if found := _in_root("ROCM_PATH", places) or _first_program(map(str, usual)):
+        return found
+    raise BuildError(f"aiter_like needs ROCm's compiler for AMD GPUs and found none: {_GET_ROCM}")
+
+
+def _device_compiler(target: Target) -> str:
+    least = target.hardware.least_compiler
+    is_cuda = target.vendor == "cuda"
+    found, name, advice = (
+        (nvcc(least), "nvcc", _GET_NVCC) if is_cuda else (rocm_clang(), "clang", _GET_ROCM)
+    )
+    if _release(found) < least:
+        needed, has = (".".join(map(str, numbers)) for numbers in (least, _release(found)))
         raise BuildError(
-            "aiter_like needs ROCm's compiler for AMD GPUs and found none: install ROCm (6.3 or "
-            "later; 7 for gfx950), then put amdclang++ or hipcc on PATH or set ROCM_PATH"
+            f"{target.arch} needs {name} {needed} or later, but {found} is {has}: {advice}"
         )
     return found
 
 
 @cache
+def _version_text(command: tuple[str, ...]) -> str:
+    reply = subprocess.run([*command, "--version"], capture_output=True, text=True, check=False)
+    if reply.returncode != 0 or not re.search(r"\d+\.\d+", reply.stdout):
+        raise BuildError(f"`{shlex.join(command)} --version` failed: {reply.stderr.strip()}")
+    return reply.stdout
+
+
 def version(command: tuple[str, ...]) -> str:
     """The compiler's version line, less its first word, which is whatever name it was run by."""
-    reply = subprocess.run([*command, "--version"], capture_output=True, text=True, check=False)
-    lines = [line for line in reply.stdout.splitlines() if re.search(r"\d+\.\d+", line)]
-    if reply.returncode != 0 or not lines:
-        raise BuildError(f"`{shlex.join(command)} --version` failed: {reply.stderr.strip()}")
-    return lines[0].partition(" ")[2]
+    lines = _version_text(command).splitlines()
+    return next(line for line in lines if re.search(r"\d+\.\d+", line)).partition(" ")[2]
+
+
+def _release(compiler: str) -> tuple[int, ...]:
+    """The major and minor version of nvcc, or of the clang behind any of ROCm's drivers."""
+    found = re.search(r"(?:release|clang version) (\d+)\.(\d+)", _version_text((compiler,)))
+    if not found:
+        raise BuildError(f"{compiler} is neither nvcc nor clang: {version((compiler,))}")
+    return int(found[1]), int(found[2])
+
+
+def loaded_hip_runtime() -> Path | None:
+    """The libamdhip64 in this process. A ROCm build of torch loads one when it is imported."""
+    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    found = re.search(r" (/.*/libamdhip64\.so[\w.-]*)$", maps, re.MULTILINE)
+    return Path(found[1]) if found else None
+
+
+def hip_major(runtime: Path) -> str:
+    """The copy that torch's own wheels carry has no version in its name."""
+    numbers = runtime.resolve().name.partition(".so.")[2] or torch.version.hip or ""
+    return numbers.partition(".")[0]
 
 
 @dataclass(frozen=True)
@@ -93,7 +152,7 @@ class Toolchain:
 
     @classmethod
     def find(cls, target: Target) -> "Toolchain":
-        device = None if target.simulated else nvcc() if target.vendor == "cuda" else rocm_clang()
+        device = None if target.simulated else _device_compiler(target)
         return cls(target, host_compiler(), device)
 
     def identity(self, compiler: Compiler) -> str:
@@ -106,6 +165,31 @@ class Toolchain:
         elif compiler == "device" and self.device:
             parts.append(version((self.device,)))
         return " ".join(parts)
+
+    def module_identity(self) -> list[str]:
+        """All that a module depends on besides its recipe."""
+        parts = [self.identity("python"), self.identity("device")]
+        if self.device and self.target.vendor == "hip":
+            parts.append(hip_major(self.hip_runtime()))
+        return parts
+
+    def hip_runtime(self) -> Path:
+        """torch's, or its streams would mean nothing to us. With no such torch, the compiler's."""
+        # AMD's wheels have no libamdhip64.so, only the name with a version.
+        patterns = ("lib*/libamdhip64.so.*", "lib/*-linux-gnu/libamdhip64.so.*")
+        beside = (path for pattern in patterns for path in self._around_compiler(pattern))
+        if found := loaded_hip_runtime() or next(beside, None):
+            return found
+        raise BuildError(
+            f"torch has not loaded a HIP runtime, and the ROCm of {self.device} has no "
+            "libamdhip64: install ROCm's runtime too, or set ROCM_PATH"
+        )
+
+    def _around_compiler(self, pattern: str) -> list[Path]:
+        """Matches in the folders that may be the root of the compiler's install, nearest first."""
+        device = Path(self.device or "")
+        roots = [*device.parents[:4], *device.resolve().parents[:4]]
+        return [path for root in roots for path in sorted(root.glob(pattern))]
 
     def command_for(self, unit: Unit) -> list[str]:
         """To be run in a folder laid out like csrc, with an output added."""
@@ -125,19 +209,19 @@ class Toolchain:
             # nvcc takes one program, which in a CXX of "ccache g++ -w" is g++.
             programs = takewhile(lambda word: not word.startswith("-"), self.host)
             return [self.device, "-ccbin", _first_program([*programs][::-1]) or self.host[0]]
+        # AMD's wheels keep the device libraries where clang does not look.
+        for found in self._around_compiler("lib/llvm/amdgcn/bitcode"):
+            root = found.parents[3]
+            return [self.device, f"--rocm-path={root}", f"--rocm-device-lib-path={found}"]
         return [self.device]
 
-    def link_command(self) -> list[str]:
+    def link_command(self, objects: Iterable[str] = ()) -> list[str]:
         if not self.device:
-            return list(self.host)
+            return [*self.host, *objects]
         if self.target.vendor == "cuda":
-            return [*self._compiler("device"), f"-L{Path(self.device).parents[1] / 'lib'}"]
-        # A ROCm build of torch brings its own runtime. Ours must be that one, or its streams would
-        # mean nothing to us.
-        above = [*Path(self.device).parents[:4], *Path(self.device).resolve().parents[:4]]
-        folders = [Path(_torch("lib")), *(root / "lib" for root in above)]
-        runtime = [folder for folder in folders if (folder / "libamdhip64.so").exists()][:1]
-        return [*self.host, *(f"-L{folder}" for folder in runtime)]
+            libraries = Path(self.device).parents[1] / "lib"  # where NVIDIA's wheels have them
+            return [*self._compiler("device"), f"-L{libraries}", *objects]
+        return [*self.host, *objects, str(self.hip_runtime())]
 
     def sanitizer_preload(self) -> str:
         """LD_PRELOAD for a Python process that loads sanitized modules."""
