@@ -4,7 +4,7 @@ namespace aiter_like {
 
 // Measured on an H100.
 void launch(const NormParams& p, const Stream& stream) {
-  constexpr int kResidentBlocks = AL_ARCH / 10 == 10 ? 1 : 2;  // sm100 would spill at 2
+  constexpr int kResidentBlocks = AL_ARCH >= 100 && AL_ARCH < 120 ? 1 : 2;  // those spill at 2
   with_16bit_type(p.input.dtype,
                   [&]<class X>(X) { launch_norm<X, 512, 4, kResidentBlocks>(p, stream); });
 }
