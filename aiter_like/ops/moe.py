@@ -73,6 +73,7 @@ def moe_a2a_initialize(
     Every rank must have returned from this before any of them dispatches.
 
     workspace: [ep_size, bytes], uint8. Row r is rank r's memory, which all ranks can reach.
+        Between AMD GPUs it must be uncached memory.
     timeout: the seconds that a kernel waits for a peer.
     ranks_per_gpu: how many ranks may wait on one GPU at once. Each takes that share of it. The
         default, `ep_size`, is always safe.

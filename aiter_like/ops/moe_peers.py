@@ -12,6 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
+from aiter_like.jit.loader import load
+from aiter_like.jit.recipe import Recipe
+from aiter_like.jit.target import target_for
+
 T = TypeVar("T")
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -57,6 +61,20 @@ def on_every_rank(group: "dist.ProcessGroup | None", step: Callable[[], T]) -> l
     return [result for result, _ in outcomes]
 
 
+def peer_memory(size: int, device: torch.device) -> Tensor:
+    """Bytes on the current GPU through which it can signal others while a kernel runs.
+
+    On AMD that takes uncached memory, so it comes from the vendor's `moe_memory` source.
+    """
+    module = str(load(Recipe("moe", target_for(device))).__file__)
+    functions = torch.cuda.CUDAPluggableAllocator(
+        module, "allocate_peer_memory", "free_peer_memory"
+    )
+    pool = torch.cuda.MemPool(functions.allocator())  # torch keeps it while the tensor lives
+    with torch.cuda.use_mem_pool(pool, device):
+        return torch.empty(size, dtype=torch.uint8, device=device)
+
+
 def shared_workspaces(
     group: "dist.ProcessGroup | None", size: int, device: torch.device
 ) -> list[Tensor]:
@@ -74,7 +92,7 @@ def shared_workspaces(
         return [mapped[r] for r in ranks]
 
     def export() -> dict[int, Any]:  # torch counts a reference for each handle
-        mapped[rank] = torch.empty(size, dtype=torch.uint8, device=device)
+        mapped[rank] = peer_memory(size, device)
         return {r: reduce_tensor(mapped[rank]) for r in ranks if r != rank}
 
     handles = [theirs.get(rank) for theirs in on_every_rank(group, export)]
