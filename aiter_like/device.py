@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from aiter_like.jit.target import ARCHITECTURES, architecture
+from aiter_like.jit.target import ARCHITECTURES, architecture, target_for
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,12 @@ def native_e4m3(device: torch.device) -> torch.dtype:
     return row.fp8 if row and row.fp8 else torch.float8_e4m3fn
 
 
+def last_level_cache_bytes(device: torch.device) -> int:
+    """L2, or on AMD the Infinity Cache behind it."""
+    l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+    return max(int(l2_bytes), target_for(device).hardware.infinity_cache_mib << 20)
+
+
 def describe(device: torch.device) -> GPUInfo:
     """Asks the vendor's runtime about a GPU. Needs the `cuda` or `hip` extra."""
     extra = "hip" if torch.version.hip else "cuda"
@@ -43,12 +49,13 @@ def describe(device: torch.device) -> GPUInfo:
         raise RuntimeError(f"describing the GPU needs {extra}-python: `pip install {extra}-python`")
     ask = _ask_hip if torch.version.hip else _ask_cuda
     units, l2_bytes, memory_khz, bus_bits, driver = map(_value, ask(device.index or 0))
+    transfers = target_for(device).hardware.memory_transfers
     return GPUInfo(
         name=torch.cuda.get_device_name(device),
         arch=architecture(device),
         compute_units=units,
         l2_bytes=l2_bytes,
-        peak_bandwidth=2 * memory_khz * 1e3 * bus_bits / 8,
+        peak_bandwidth=transfers * memory_khz * 1e3 * bus_bits / 8,
         driver_version=driver,
     )
 

@@ -8,6 +8,8 @@ from functools import cache, partial
 
 import torch
 
+from aiter_like.device import best_device, last_level_cache_bytes
+
 Work = Callable[[], object]
 
 _CALLS, _REPLAYS = 8, 7
@@ -22,12 +24,17 @@ def by_position(op: Callable[..., object], arguments: Mapping[str, object]) -> W
     return partial(op, *bound.args, **keywords)
 
 
+def flush_bytes(device: torch.device) -> int:
+    """Reading this much leaves nothing older in any of the GPU's caches."""
+    return max(128 << 20, 2 * last_level_cache_bytes(device))
+
+
 @cache
 def _flush_buffer() -> torch.Tensor:
-    return torch.rand(128 << 20 >> 2, device="cuda")
+    return torch.rand(flush_bytes(best_device()) // 4, device="cuda")
 
 
-def _flush_l2() -> None:
+def _flush_caches() -> None:
     _flush_buffer().sum()
 
 
@@ -41,19 +48,19 @@ def _elapsed(work: Work) -> float:
 
 
 def _capture(work: Work) -> torch.cuda.CUDAGraph:
-    _flush_l2()
+    _flush_caches()
     work()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(_CALLS):
-            _flush_l2()
+            _flush_caches()
             work()
     graph.replay()
     return graph
 
 
 def time_in_graph(work: Work) -> float:
-    """With a cold L2: a graph of 8 x (flush, work), less the same graph without the work."""
+    """With cold caches: a graph of 8 x (flush, work), less the same graph without the work."""
     full, empty = _capture(work), _capture(lambda: None)
     times = [(_elapsed(full.replay), _elapsed(empty.replay)) for _ in range(_REPLAYS)]
     with_work, without = map(statistics.median, zip(*times, strict=True))
@@ -61,7 +68,7 @@ def time_in_graph(work: Work) -> float:
 
 
 def time_with_events(work: Work) -> float:
-    """With a cold L2, around one eager call. The flush hides the first 45 µs of the host's work.
+    """With cold caches, around one eager call. The flush hides the first 45 µs of the host's work.
 
     Making an event and looking up the stream would use up half of that, so both are done before.
     """
@@ -69,7 +76,7 @@ def time_with_events(work: Work) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     times = []
     for _ in range(_CALLS * _REPLAYS):
-        _flush_l2()
+        _flush_caches()
         start.record(stream)
         work()
         end.record(stream)

@@ -90,12 +90,15 @@ def _elapsed_us(work: Callable[[], object]) -> float:
     return start.elapsed_time(end) * 1e3
 
 
-def _sets_to_outgrow_l2(arguments: list[object]) -> int:
+def _sets_to_outgrow_caches(arguments: list[object]) -> int:
+    """As in aiter, 8,192 times L2, which is well past AMD's Infinity Cache, as far as it fits."""
     tensors = [x for x in arguments if isinstance(x, Tensor) and x.is_cuda and x.numel()]
     if not tensors:
         return 1
-    l2_bytes = torch.cuda.get_device_properties(tensors[0].device).L2_cache_size
-    return 1 + 8 * l2_bytes // sum(x.untyped_storage().nbytes() for x in tensors)
+    device = tensors[0].device
+    wanted = 8192 * torch.cuda.get_device_properties(device).L2_cache_size
+    room = torch.cuda.mem_get_info(device)[0] // 2  # the rest is for what the calls allocate
+    return 1 + min(wanted, room) // sum(x.untyped_storage().nbytes() for x in tensors)
 
 
 def run_perftest(
@@ -113,13 +116,13 @@ def run_perftest(
 
     The time is the GPU's busy time; with `use_cuda_event` it includes the gaps between launches,
     and without a GPU it is the wall clock's. Calls cycle through `num_rotate_args` sets of
-    arguments (by default enough to outgrow L2). The last set is the caller's own, so an op that
-    works in place changes those many times.
+    arguments (by default one for each call, within 8,192 times L2 and half the free memory). The
+    last set is the caller's own, so an op that works in place changes those.
     """
     refuse_unless_default("run_perftest", needTrace=(needTrace, False))
     if num_iters < 1:
         raise ValueError(f"run_perftest: num_iters must be at least 1, got {num_iters}")
-    count = min(num_rotate_args or _sets_to_outgrow_l2([*args, *kwargs.values()]), num_iters)
+    count = min(num_rotate_args or _sets_to_outgrow_caches([*args, *kwargs.values()]), num_iters)
     sets = [(args, kwargs), *(copy.deepcopy((args, kwargs)) for _ in range(count - 1))]
     last: list[R] = []
 
