@@ -3,6 +3,7 @@
 CI runs these in the simulator, so one that fails on a GPU shows where the model is wrong.
 """
 
+from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from aiter_like.jit.decorator import compile_ops
 from aiter_like.jit.target import target_for
 from aiter_like.reference.common import cast
-from aiter_like.selftest import Checks
+from aiter_like.selftest import Checks, streams
 
 
 class Instruction(IntEnum):  # as in csrc/include/params/probe.h
@@ -72,6 +73,15 @@ class Probes:
         results = torch.zeros(lanes, 8, dtype=torch.int32, device=self.device)
         run_instruction(instruction, operands.view(torch.int32).to(self.device), results)
         return results.cpu().view(dtype)
+
+    def follows(self, check: Callable[[streams.Copy, Tensor], None]) -> None:
+        results = torch.zeros(64, 8, dtype=torch.int32, device=self.device)
+
+        def copy(operands: Tensor) -> Tensor:
+            run_instruction(Instruction.UNIFORM, operands, results)
+            return results[:, 0]
+
+        check(copy, results.new_zeros(64, 3, 4))
 
     def shuffle_xor(self, bit: int) -> None:
         found = self.run(Instruction.SHUFFLE_XOR, torch.int32, a=self.lanes)
@@ -183,6 +193,9 @@ def _small_integers(m: int, k: int, n: int) -> list[Tensor]:
 def checks(device: torch.device) -> Checks:
     p = Probes(device)
     is_amd, arch = p.target.vendor == "hip", p.target.arch
+    if device.type == "cuda":
+        yield "kernels run on a side stream", partial(p.follows, streams.on_a_side_stream)
+        yield "kernels are captured in a graph", partial(p.follows, streams.in_a_graph)
     amd_moves = ("DPP quad_perm", "DPP quad_perm", "DPP row_half_mirror", "DPP row_ror")
     moves = (*amd_moves, "ds_swizzle", "ds_bpermute") if is_amd else ("shfl.bfly",) * 5
     for bit, move in enumerate(moves):
