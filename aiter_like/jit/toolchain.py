@@ -66,7 +66,7 @@ def host_compiler() -> tuple[str, ...]:
     if found := _first_program(["g++", "clang++", "c++"]):
         return (found,)
     raise BuildError(
-        "aiter_like needs a C++20 compiler and found none: install g++ 11 or clang 16 or later "
+        "aiter_like needs a C++20 compiler and found none: install g++ "
         "(on Debian and Ubuntu, `apt install g++`), or set CXX"
     )
 
