@@ -114,11 +114,26 @@ def test_modules_are_listed_with_their_status(run, cache):
     assert names("module-status", "--filter", "compiled") == [floor]
     assert names("module-status", "--filter", "aot") == []
     assert names("module-status", "--filter", "jit") == everything
-    assert set(everything) - set(names("module-status", "--filter", "not-compiled")) == {floor}
     assert "hip/floor.hip" in run("list-modules", "floor", "--arch", "gfx950")
     detailed = run("module-status", "--detailed", "--arch", "gfx942-simulated")
     assert str(next(cache.glob("modules/*"))) in detailed
     assert detailed.endswith(f"0 prebuilt, 1 cached, {len(everything) - 1} not built\n")
+
+
+def test_the_check_for_missing_modules_fails_if_it_lists_any(run, cache, capsys, monkeypatch):
+    check = "module-status", "--filter", "not-compiled", "--arch", "gfx942-simulated"
+    everything = {
+        module["name"] for module in json.loads(run("list-modules", *check[3:], "--json"))
+    }
+    message = f"aiter-like: {len(everything) - 1} of {len(everything)} modules are not built"
+    with pytest.raises(SystemExit, match=message):
+        run(*check, "--json")
+    missing = {module["name"] for module in json.loads(capsys.readouterr().out)}
+    assert everything - missing == {"floor-gfx942-simulated"}
+
+    floor = Recipe("floor", Target("gfx942", simulated=True))
+    monkeypatch.setattr(cli.modules, "default_modules", lambda targets: [floor])
+    assert run(*check) == "0 prebuilt, 1 cached, 0 not built\n"
 
 
 def test_clear_cache_deletes_only_what_we_built(run, cache):

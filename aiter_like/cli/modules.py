@@ -75,7 +75,11 @@ def list_modules(
 def module_status(
     detailed: Annotated[bool, typer.Option("--detailed", help="Show keys and paths.")] = False,
     only: Annotated[
-        Filter, typer.Option("--filter", help="aot: from a prebuilt wheel. jit: the others.")
+        Filter,
+        typer.Option(
+            "--filter",
+            help="aot: from a prebuilt wheel. jit: the rest. not-compiled: exits 1 if any.",
+        ),
     ] = Filter.ALL,
     arch: Arch = None,
     as_json: AsJson = False,
@@ -84,10 +88,13 @@ def module_status(
     modules = list(map(_describe, default_modules(targets(arch))))
     chosen = [module for module in modules if module["status"] in _STATUSES[only]]
     if as_json:
-        return print_json(chosen)
-    _print_modules(chosen, detailed)
-    statuses = [module["status"] for module in modules]
-    print(", ".join(f"{statuses.count(status)} {status}" for status in _STATUSES[Filter.ALL]))
+        print_json(chosen)
+    else:
+        _print_modules(chosen, detailed)
+        statuses = [module["status"] for module in modules]
+        print(", ".join(f"{statuses.count(status)} {status}" for status in _STATUSES[Filter.ALL]))
+    if only is Filter.NOT_COMPILED and chosen:
+        raise RuntimeError(f"{len(chosen)} of {len(modules)} modules are not built")
 
 
 def clear_cache() -> None:
