@@ -182,7 +182,7 @@ def test_no_rows(device, name):
         ("fused_add_rmsnorm", "residual", torch.Tensor.half, TypeError, "residual must have dtype"),
         ("fused_add_rmsnorm_quant", "residual", lambda x: None, TypeError, "must be a tensor"),
         ("rmsnorm_quant", "out", raw, TypeError, "out must have dtype float8_e4m3fn, .*got uint8"),
-        ("rmsnorm_quant", "scale", lambda x: 0.0, ValueError, "scale must be finite and not 0"),
+        ("rmsnorm_quant", "scale", lambda x: 0.0, ValueError, "scale must be positive"),
         ("layernorm", "beta", torch.Tensor.bfloat16, TypeError, "beta must have dtype float32"),
     ],
 )

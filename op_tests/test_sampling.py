@@ -242,10 +242,38 @@ def test_explicit_uniforms_give_the_specified_tokens(device, vocabulary, rounds)
     assert_same_bits(tokens, expected.int())
 
 
-def test_a_uniform_past_the_sum_gives_the_last_token(device):
-    probs = torch.tensor([[0, 0.25, 0.25, 0]], device=device).expand(4, 4)
-    uniforms = torch.tensor([0, 0.25, 0.499, 0.5], device=device)
-    assert aiter_like.sampling_from_uniforms(probs, uniforms).tolist() == [1, 2, 2, 3]
+@pytest.mark.parametrize("total", [0.5, 1, 3, 2.0**-147])
+def test_a_uniform_is_a_share_of_the_rows_own_sum(device, total):
+    probs = torch.tensor([[0, total / 4, 3 * total / 4, 0]], device=device).expand(5, 4)
+    uniforms = torch.tensor([0, 0.249, 0.25, 0.999, 1], device=device)
+    assert aiter_like.sampling_from_uniforms(probs, uniforms).tolist() == [1, 1, 2, 2, 2]
+
+
+@pytest.mark.parametrize("vocabulary", [300, 5000])
+@pytest.mark.parametrize("top_p", [None, 0.9])
+def test_a_row_that_sums_to_just_under_1_never_gives_an_impossible_token(device, vocabulary, top_p):
+    probs = torch.zeros(1, vocabulary, dtype=torch.bfloat16, device=device)
+    probs[0, [3, 130, 260]] = 85 / 256
+    uniforms = torch.full((2, 1) if top_p else (1,), 0.999, device=device)
+    assert aiter_like.sampling_from_uniforms(probs, uniforms, top_p=top_p).tolist() == [260]
+
+
+@pytest.mark.parametrize("vocabulary", [300, 5000])
+@pytest.mark.parametrize("unit", [2.0**-149, 2.0**-135, 2.0**120])
+def test_probabilities_of_any_size_act_as_their_ratios(device, vocabulary, unit):
+    counts = torch.zeros(1, vocabulary, dtype=torch.float64)
+    counts[0, [3, 4, 130, 260]] = torch.tensor([1, 16, 8, 2.0], dtype=torch.float64)
+    plain, probs = counts.float().to(device), (counts * unit).float().to(device)
+    assert_probs_close(
+        aiter_like.top_k_renorm_probs(probs, 3), reference.distribution(plain, top_k=3)
+    )
+    assert_probs_close(
+        aiter_like.top_p_renorm_probs(probs, 0.7), reference.distribution(plain, top_p=0.7)
+    )
+    rows = torch.zeros(12, dtype=torch.int32, device=device)
+    assert_same_bits(
+        *(aiter_like.top_p_sampling_from_probs(p, 0.9, rows, seed=1) for p in (probs, plain))
+    )
 
 
 # ---- Rewriting rows.

@@ -59,7 +59,7 @@ REFUSALS = [
     (BOTH, "filter_apply_order", "top_p_first", ValueError, "or 'joint', got 'top_p_first'"),
     (UNIFORMS, "uniforms", torch.zeros(3), ValueError, r"shape \[outputs=2\], got \[3\]"),
     (UNIFORMS, "out", integers(1).expand(3), ValueError, r"shape \[outputs=2\], got \[3\]"),
-    ("softmax", "temperature", -1, ValueError, "at least 0, got -1"),
+    ("softmax", "temperature", -1, ValueError, "at least 0 and finite in float32, got -1"),
     ("top_p_renorm_probs", "top_p", torch.ones(1), ValueError, r"shape \[rows=2\], got \[1\]"),
     ("top_k_renorm_probs", "top_k", torch.ones(2), TypeError, "int32 or int64, got float32"),
     ("top_k_mask_logits", "logits", torch.ones(1, 2, 8), ValueError, r"got \[1, 2, 8\]"),

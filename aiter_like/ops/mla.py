@@ -39,16 +39,19 @@ def _mla_attention(
 ) -> None: ...
 
 
+_LEAST_SCALE, _LARGEST_SCALE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 _WRITTEN = ("out", "lse", "profile")
 _plain = compile_ops("mla", mutates=_WRITTEN)(_mla_attention)
 _profiled = compile_ops("mla", mutates=_WRITTEN, defines=("AL_PROFILE",))(_mla_attention)
 
 
-def scale_tensor(scale: Tensor | float | None, like: Tensor) -> Tensor | None:
+def scale_tensor(op: str, name: str, scale: Tensor | float | None, like: Tensor) -> Tensor | None:
     """A scale as the binding takes it. e8m0 goes as bytes, which every compiler can trace."""
     if scale is None:
         return None
     if isinstance(scale, int | float):
+        if not _LEAST_SCALE <= scale <= _LARGEST_SCALE:
+            raise ValueError(f"{op}: {name} must be positive and finite in float32, got {scale}")
         return like.new_full((1,), scale, dtype=torch.float32)
     if isinstance(scale, Tensor) and scale.dtype == torch.float8_e8m0fnu:
         return scale.view(torch.uint8)
@@ -105,8 +108,8 @@ def mla_attention(
     qo_indptr: [batch + 1], marking each request's query tokens. By default each has one. Tokens
         outside every request see no key.
     causal: a request's last query sees its last key, and each earlier query one key fewer.
-    q_scale, ckv_scale, kpe_scale: what fp8 codes are multiplied by: one fp32 value or, for the two
-        latent parts, one per group of columns, as [..., groups] in fp32 or e8m0. An fp8 `q_pe`
+    q_scale, ckv_scale, kpe_scale: what fp8 codes are multiplied by: one positive value or, for the
+        two latent parts, one per group of columns, as [..., groups] in fp32 or e8m0. An fp8 `q_pe`
         needs an fp8 `q_nope`, and one `q_scale` value serves both.
     value_includes_pe: the value is `ckv` followed by `kpe`; D + R is then at most 512.
     sinks: fp32 [heads]. `exp(sinks)` joins the softmax's denominator, but not lse.
@@ -128,8 +131,10 @@ def mla_attention(
     recorder = Recorder.current
     (_profiled if recorder else _plain)(
         q_nope, q_pe, ckv_cache, kpe_cache, page_table, kv_lens, qo_indptr, kv_indptr,
-        scale_tensor(q_scale, q_nope), scale_tensor(ckv_scale, q_nope),
-        scale_tensor(kpe_scale, q_nope), sinks, sm_scale, causal, value_includes_pe,
-        batch_invariant, planned, out, lse, recorder.buffer(q_nope.device) if recorder else None,
+        scale_tensor(op, "q_scale", q_scale, q_nope),
+        scale_tensor(op, "ckv_scale", ckv_scale, q_nope),
+        scale_tensor(op, "kpe_scale", kpe_scale, q_nope), sinks, sm_scale, causal,
+        value_includes_pe, batch_invariant, planned, out, lse,
+        recorder.buffer(q_nope.device) if recorder else None,
     )  # fmt: skip
     return (out, lse) if return_lse else out

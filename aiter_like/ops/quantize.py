@@ -85,7 +85,7 @@ def indexer_k_quant_and_cache(
     kv_cache: [pages, page_size, d + 4 * groups], either e4m3 flavour, or uint8 for the GPU's own.
         Despite that shape, a page holds all its codes and then all its fp32 scales.
     quant_block_size: 32, 64 or 128 values share a scale, `max(amax, 1e-4)` over the largest code.
-    scale_fmt: "ue8m0" raises each scale to a power of two; anything else leaves it.
+    scale_fmt: "ue8m0" raises each scale to a power of two; None, "", "fp32" or "float32" leaves it.
     preshuffle: codes are stored in tiles of 16 rows by 16 channels.
     """
     is_fnuz = isinstance(k, Tensor) and native_e4m3(k.device) == torch.float8_e4m3fnuz

@@ -136,14 +136,16 @@ def attend_to_slots(
     lse = q_nope.new_empty(rows, dtype=torch.float32) if return_lse else None
     top = q_nope.new_full(rows, -torch.inf, dtype=torch.float32) if return_max_logits else None
 
-    def fields(of: ExtraKeys | None) -> tuple[Any, ...]:
+    def fields(of: ExtraKeys | None, prefix: str = "") -> tuple[Any, ...]:
         if of is None:
             return (None,) * len(ExtraKeys._fields)
-        return *of[:4], scale_tensor(of.ckv_scale, q_nope), scale_tensor(of.kpe_scale, q_nope)
+        ckv_scale = scale_tensor(op, prefix + "ckv_scale", of.ckv_scale, q_nope)
+        return *of[:4], ckv_scale, scale_tensor(op, prefix + "kpe_scale", of.kpe_scale, q_nope)
 
     arguments: tuple[Any, ...] = (
-        q_nope, q_pe, *fields(keys), *fields(extra), scale_tensor(q_scale, q_nope), sinks, sm_scale,
-        value_includes_pe, batch_invariant, skips_bad_slots, planned, out, lse, top,
+        q_nope, q_pe, *fields(keys), *fields(extra, "extra_"),
+        scale_tensor(op, "q_scale", q_scale, q_nope), sinks, sm_scale, value_includes_pe,
+        batch_invariant, skips_bad_slots, planned, out, lse, top,
     )  # fmt: skip
     _sparse_mla_attention(*arguments)
     return tuple(tensor for tensor in (out, lse, top) if tensor is not None)

@@ -55,12 +55,13 @@ def distribution(
 
 def sampling_from_uniforms(probs: Tensor, uniforms: Tensor, top_p: Setting = 2.0) -> Tensor:
     """`probs` has a row for each output."""
-    probs = probs.double()
+    probs = _normalized(probs.double())
     pivot, mass = torch.zeros_like(probs[:, :1]), torch.ones_like(probs[:, :1])
     tokens, done = pivot.long(), pivot.bool()
     for u in torch.atleast_2d(uniforms):
-        below = (probs * (probs > pivot)).cumsum(-1) <= u[:, None] * mass
-        tokens = tokens.where(done, below.sum(-1, keepdim=True).clamp(max=probs.shape[1] - 1))
+        sums = (probs * (probs > pivot)).cumsum(-1)
+        passed = (sums <= u[:, None] * mass) & (sums < sums[:, -1:])
+        tokens = tokens.where(done, passed.sum(-1, keepdim=True))
         pivot = pivot.maximum(probs.gather(1, tokens))
         mass = (probs * (probs > pivot)).sum(-1, keepdim=True)
         done = done | (mass < _column(top_p, probs))

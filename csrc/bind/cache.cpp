@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "host/numbers.h"
 #include "host/paged.h"
 
 namespace aiter_like {
@@ -31,7 +32,6 @@ void fused_qk_norm_rope_group_quant_concat_and_cache_mla(
   check(k_pe).shape({tokens, kv_heads, rope_dim}).dtype({x}).dense_rows(kRopeChunk).writable();
 
   call.require(is_32_64_or_128(group_size), "group_size must be 32, 64 or 128, got ", group_size);
-  call.require(eps >= 0, "eps must be at least 0, got ", eps);
   check(q_pe).require(is_32_64_or_128(rope_dim), "be 32, 64 or 128 wide, got ", rope_dim.size);
   check(q_nope).require(
       latent_dim > 0 && latent_dim <= kMaxLatentDim && latent_dim % group_size == 0,
@@ -44,7 +44,6 @@ void fused_qk_norm_rope_group_quant_concat_and_cache_mla(
     check(*q_weight).shape({latent_dim}).dtype({x}).dense_rows(kLatentChunk);
     check(q_pe).writable();
   }
-  check(q_scale).one_element().dtype({kF32});
 
   const Dim entry("latent_dim+rope_dim", latent_dim + rope_dim);
   check(kv_cache)
@@ -90,8 +89,8 @@ void fused_qk_norm_rope_group_quant_concat_and_cache_mla(
           .positions = indices(positions),
           .rope = rotary_tables(call, positions, cos_cache, sin_cache, x, rope_dim, kRopeChunk,
                                 is_neox),
-          .q_scale = q_scale.as<float>(),
-          .eps = float(eps),
+          .q_scale = divided_by(call, q_scale),
+          .eps = not_negative(call, "eps", eps),
           .latent_dim = int(latent_dim),
           .log2_group_size = std::countr_zero(uint64_t(group_size)),
           .latent_column = is_nope_first ? 0 : int(rope_dim),

@@ -1,8 +1,7 @@
 #include "params/norm.h"
 
-#include <cmath>
-
 #include "host/groups.h"
+#include "host/numbers.h"
 #include "host/views.h"
 
 namespace aiter_like {
@@ -21,7 +20,6 @@ NormParams norm_params(const Call& call, const TensorView& input, const TensorVi
                                                   kMaxNormWidth, " wide, got ", width.size);
   check(weight).shape({width}).dense_rows();
   check(out).shape_of(input).dense_rows().writable();
-  call.require(eps >= 0, "eps must be at least 0, got ", eps);
   const TensorView rows = with_head_axis(input);
   return {
       .input = strided<2>(rows),
@@ -33,7 +31,7 @@ NormParams norm_params(const Call& call, const TensorView& input, const TensorVi
       .heads = FastDiv::by(rows.size(1)),
       .rows = call.count("tokens * heads", rows.size(0) * rows.size(1)),
       .width = int(width),
-      .eps = float(eps),
+      .eps = not_negative(call, "eps", eps),
   };
 }
 
@@ -89,14 +87,8 @@ void rmsnorm_quant(const Call& call, const TensorView& input, const OptionalTens
   NormParams p = rms_params(call, input, weight, out, eps, false);
   check(out).dtype({kE4M3, kE4M3Fnuz, kE5M2, kE5M2Fnuz});
   if (residual) add_residual(p, input, *residual, *residual);
-  if (scale) {
-    check(*scale).one_element().dtype({kF32});
-    p.scale.divisor = scale->as<float>();
-  } else {
-    p.scale.multiplier = 1 / float(scale_value);
-    call.require(std::isnormal(p.scale.multiplier), "scale must be finite and not 0, got ",
-                 scale_value);
-  }
+  p.scale = divided_by(call, scale);
+  if (!scale) p.scale.multiplier = 1 / positive(call, "scale", scale_value);
   launch(p, call.stream());
 }
 AL_EXPORT(rmsnorm_quant);

@@ -97,7 +97,7 @@ void get_batch_indices_positions(const Call& call, const TensorView& append_indp
   check(positions).shape({Dim("nnz", nnz)}).dtype({kI32}).writable();
   launch(TokenPositionsParams{indices(append_indptr), indices(seq_lens), strided<1>(batch_indices),
                               strided<1>(positions), call.count("batch", batch),
-                              call.count("nnz", nnz)},
+                              call.count("nnz", nnz), rows_of(call, append_indptr, nnz)},
          call.stream());
 }
 AL_EXPORT(get_batch_indices_positions);
@@ -118,8 +118,9 @@ void check_cache_dtype(const Call& call, std::string_view kv_cache_dtype, const 
   check(cache).dtype({kE4M3, kE4M3Fnuz});
 }
 
-StaticScale scale_for(std::string_view kv_cache_dtype, const OptionalTensor& scale) {
-  return kv_cache_dtype == "auto" ? StaticScale{} : divided_by(scale);
+StaticScale scale_for(const Call& call, std::string_view kv_cache_dtype,
+                      const OptionalTensor& scale) {
+  return kv_cache_dtype == "auto" ? StaticScale{} : divided_by(call, scale);
 }
 
 void concat_and_cache_mla(const Call& call, const TensorView& kv_c, const TensorView& k_pe,
@@ -134,7 +135,7 @@ void concat_and_cache_mla(const Call& call, const TensorView& kv_c, const Tensor
       .dense_rows()
       .writable();
   const TensorView cache = kv_cache.unsqueeze(2);
-  const StaticScale divisor = scale_for(kv_cache_dtype, scale);
+  const StaticScale divisor = scale_for(call, kv_cache_dtype, scale);
   const Placement slots{leading_slots(call, slot_mapping, cache, tokens)};
   write_both(call, slots, slot_mapping.size(0),
              {kv_c.unsqueeze(1), columns(cache, 0, latent_dim), divisor},
@@ -163,8 +164,8 @@ void reshape_and_cache_flash(const Call& call, const TensorView& key, const Tens
               Dim("v_dim", value.size(2))})
       .dtype_of(key_cache);
   write_both(call, {slot_per_key(call, slot_mapping, key_cache, tokens)}, tokens,
-             {key, key_cache, scale_for(kv_cache_dtype, k_scale)},
-             {value, value_cache, scale_for(kv_cache_dtype, v_scale)});
+             {key, key_cache, scale_for(call, kv_cache_dtype, k_scale)},
+             {value, value_cache, scale_for(call, kv_cache_dtype, v_scale)});
 }
 AL_EXPORT(reshape_and_cache_flash);
 
@@ -202,8 +203,8 @@ void reshape_and_cache(const Call& call, const TensorView& key, const TensorView
           .value = strided<2>(value),
           .key_cache = strided<4>(key_cache),
           .value_cache = strided<5>(asm_layout ? value_cache : value_cache.unsqueeze(2)),
-          .key_scale = scale_for(kv_cache_dtype, k_scale),
-          .value_scale = scale_for(kv_cache_dtype, v_scale),
+          .key_scale = scale_for(call, kv_cache_dtype, k_scale),
+          .value_scale = scale_for(call, kv_cache_dtype, v_scale),
           .paged = slot_per_key(call, slot_mapping, transposed(key_cache, 1, 3), tokens),
           .head_dim = FastDiv::by(head_dim),
           .x = FastDiv::by(x),

@@ -103,6 +103,10 @@ void indexer_k_quant_and_cache(const Call& call, const TensorView& k, const Tens
   const auto [tokens, head_dim] = check(k).dims("tokens", "head_dim");
   check(k).dtype(k16Bit).dense_rows(kChunk);
   const int log2_group = log2_group_size(call, "quant_block_size", quant_block_size, head_dim);
+  const std::string_view format = scale_fmt.value_or("");
+  call.require(format == "ue8m0" || format == "float32" || format == "fp32" || format.empty(),
+               "scale_fmt must be 'ue8m0', or for no rounding None, '', 'fp32' or 'float32', got '",
+               format, "'");
   check(kv_cache).dtype({kE4M3, kE4M3Fnuz, kU8}).writable();
   IndexerCache cache(kv_cache, head_dim, head_dim >> log2_group, preshuffle);
   if (kv_cache.dtype == kU8) cache.codes.dtype = bytes_are_fnuz ? kE4M3Fnuz : kE4M3;
@@ -113,7 +117,7 @@ void indexer_k_quant_and_cache(const Call& call, const TensorView& k, const Tens
       .paged = paged_slots(call, slot_mapping, kv_cache),
   };
   launch_group_quant(call, p, std::min(tokens.size, slot_mapping.size(0)), head_dim, log2_group,
-                     1e-4f, scale_fmt == "ue8m0");
+                     1e-4f, format == "ue8m0");
 }
 AL_EXPORT(indexer_k_quant_and_cache);
 
@@ -146,6 +150,7 @@ void cp_gather_indexer_k_quant_cache(const Call& call, const TensorView& kv_cach
           .scales_out = strided<1>(dst_scale),
           .page_table = strided<2>(block_table),
           .indptr = indices(cu_seq_lens),
+          .rows = rows_of(call, cu_seq_lens, tokens),
           .table_width = call.bound(cu_seq_lens, max_pages,
                                     "holds a range that block_table does not cover; those tokens "
                                     "were skipped"),

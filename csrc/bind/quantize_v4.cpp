@@ -33,12 +33,14 @@ NormRopeQuantParams common(const Call& call, DType dtype, Dim tokens, const Tens
                            const TensorView& cos, const TensorView& sin, double eps, bool is_neox,
                            std::string_view scale_dtype) {
   check(positions).shape({tokens}).dtype(kIndexTypes);
-  call.require(eps >= 0, "eps must be at least 0, got ", eps);
   call.require(scale_dtype == "e8m0", "scale_dtype must be 'e8m0', got '", scale_dtype, "'");
   const RotaryTables rope =
       rotary_tables(call, positions, cos, sin, dtype, kRopeDim, kRopeChunk, is_neox);
   check(cos).at_least(0, 1);  // rows with nothing to do read position 0
-  return {.dtype = dtype, .positions = indices(positions), .rope = rope, .eps = float(eps)};
+  return {.dtype = dtype,
+          .positions = indices(positions),
+          .rope = rope,
+          .eps = not_negative(call, "eps", eps)};
 }
 
 void fused_qk_norm_rope_group_quant(const Call& call, const TensorView& q, const TensorView& kv,

@@ -39,9 +39,11 @@ void apply_rope(const Call& call, const TensorView& q, const TensorView& k,
   const int64_t dim = maybe_rotary_dim.value_or(head_dim);
   call.require(dim > 0 && dim % 2 == 0 && dim <= head_dim,
                "rotary_dim must be even, positive and at most ", head_dim, ", got ", dim);
-  call.require(rope_scale > 0, "rope_scale must be positive, got ", rope_scale);
-  call.require(rope_theta > 0 && std::isfinite(rope_theta),
-               "rope_theta must be positive and finite, got ", rope_theta);
+  positive(call, "rope_scale", rope_scale);
+  positive(call, "rope_theta", rope_theta);
+  not_negative(call, "low_freq_factor", low_freq_factor);
+  not_negative(call, "high_freq_factor", high_freq_factor);
+  not_negative(call, "old_context_len", old_context_len);
   const double band = high_freq_factor - low_freq_factor;
   call.require(band > 0, "high_freq_factor must exceed low_freq_factor=", low_freq_factor, ", got ",
                high_freq_factor);
@@ -50,6 +52,7 @@ void apply_rope(const Call& call, const TensorView& q, const TensorView& k,
   p.positions = indices(positions);
   p.indptr = indices(indptr);
   p.batch = call.count("batch", positions.size(0));
+  if (indptr) p.rows = rows_of(call, *indptr, tokens);
   const double log2_ratio = -std::log2(rope_theta) * 2 / dim;
   p.frequencies = {log2_ratio, std::exp2(log2_ratio), 1 / rope_scale, old_context_len / band,
                    -low_freq_factor / band};
@@ -148,12 +151,12 @@ void add_quantized(PartList& parts, const TensorView& x, const TensorView& out,
 }
 
 void add_quantized_side(PartList& parts, const TensorView& rope, const OptionalTensor& nope,
-                        const TensorView& rope_out, const TensorView& nope_out, double scale,
+                        const TensorView& rope_out, const TensorView& nope_out, float scale,
                         bool is_neox) {
-  add_quantized(parts, rope, rope_out, {rotation(is_neox), {.multiplier = float(scale)}});
+  add_quantized(parts, rope, rope_out, {rotation(is_neox), {.multiplier = scale}});
   if (!nope) return;
   check_beside(*nope, rope);
-  add_quantized(parts, *nope, nope_out, {.scale = {.multiplier = float(scale)}});
+  add_quantized(parts, *nope, nope_out, {.scale = {.multiplier = scale}});
 }
 
 void rope_quantize_fp8(const Call& call, const TensorView& q_rope, const TensorView& k_rope,
@@ -166,8 +169,10 @@ void rope_quantize_fp8(const Call& call, const TensorView& q_rope, const TensorV
   check_keys(k_rope, q_rope, tokens, rope_dim);
   TableRopeParams p{};
   PartList parts(call, p, tokens);
-  add_quantized_side(parts, k_rope, k_nope, k_rope_out, k_nope_out, quant_scale_kv, is_neox);
-  add_quantized_side(parts, q_rope, q_nope, q_rope_out, q_nope_out, quant_scale_q, is_neox);
+  add_quantized_side(parts, k_rope, k_nope, k_rope_out, k_nope_out,
+                     positive(call, "quant_scale_kv", quant_scale_kv), is_neox);
+  add_quantized_side(parts, q_rope, q_nope, q_rope_out, q_nope_out,
+                     positive(call, "quant_scale_q", quant_scale_q), is_neox);
   launch_with_table(call, p, tokens, pos_ids, cos_sin_cache, q_rope.dtype, rope_dim, is_neox);
 }
 AL_EXPORT(rope_quantize_fp8);
@@ -192,12 +197,13 @@ void rope_quantize_fp8_append_paged_kv_cache(
     check(*out).dtype_of(first_cache);
   }
   const Dim rows("page_size", page_size), nope_dim("nope_dim", k_nope ? k_nope->size(-1) : 0);
-  const StaticScale scale{.multiplier = float(quant_scale_kv)};
+  const StaticScale scale{.multiplier = positive(call, "quant_scale_kv", quant_scale_kv)};
 
   TableRopeParams p{};
   PartList parts(call, p, tokens);
   TensorView rope_cache, nope_cache;
   if (is_mla) {
+    check_kv_layout(call, kv_layout);
     check(first_cache).shape({any("pages"), rows, nope_dim});
     check(second_cache).shape({Dim("pages", first_cache.size(0)), rows, rope_dim});
     nope_cache = first_cache.unsqueeze(2);
@@ -216,7 +222,8 @@ void rope_quantize_fp8_append_paged_kv_cache(
   }
   parts.add(with_head_axis(k_rope), rope_cache, {rotation(is_neox), scale});
   if (k_nope) parts.add(with_head_axis(*k_nope), nope_cache, {.scale = scale});
-  add_quantized_side(parts, q_rope, q_nope, q_rope_out, q_nope_out, quant_scale_q, is_neox);
+  add_quantized_side(parts, q_rope, q_nope, q_rope_out, q_nope_out,
+                     positive(call, "quant_scale_q", quant_scale_q), is_neox);
   p.placement =
       page_table(call, tokens, batch_indices, positions, kv_indices, kv_indptr, rope_cache);
   launch_with_table(call, p, tokens, pos_ids, cos_sin_cache, q_rope.dtype, rope_dim, is_neox);
@@ -252,11 +259,12 @@ void fused_qk_rope_concat_and_cache_mla(const Call& call, const TensorView& q_no
   p.placement.paged = leading_slots(call, slot_mapping, cache, tokens);
   PartList parts(call, p, slot_mapping.size(0));
   const auto add = [&](const TensorView& nope, const TensorView& pe, const TensorView& out,
-                       const TensorView& scale) {
+                       const TensorView& given_scale) {
+    const StaticScale scale = divided_by(call, given_scale);
     parts.add(pe, columns(out, is_nope_first ? nope.size(2) : 0, pe.size(2)),
-              {rotation(is_neox), divided_by(scale)});
+              {rotation(is_neox), scale});
     parts.add(nope, columns(out, is_nope_first ? 0 : pe.size(2), nope.size(2)),
-              {Rotation::kNone, divided_by(scale)});
+              {Rotation::kNone, scale});
   };
   add(latent, key, cache, k_scale);
   add(q_nope, q_pe, q_out, q_scale);

@@ -2,6 +2,7 @@
 // which wins if it is there, and a number.
 #include "params/sampling.h"
 
+#include "host/numbers.h"
 #include "host/scores.h"
 
 namespace aiter_like {
@@ -11,15 +12,17 @@ using enum DType;
 
 constexpr int kOneBlockVocabulary = 4096;  // a row's block reads this much, and needs no scratch
 
-FloatSetting float_setting(const OptionalTensor& each, double all, int rows) {
-  if (each) check(*each).shape({Dim("rows", rows)}).dtype({kF32});
-  return {strided<1>(each), float(all)};
+FloatSetting float_setting(const Call& call, const OptionalTensor& each, double all, int rows,
+                           const char* problem) {
+  if (!each) return {{}, float(all)};
+  check(*each).shape({Dim("rows", rows)}).dtype({kF32});
+  return {strided<1>(each), 0, call.fault(*each, problem)};
 }
 
 FloatSetting fraction(const Call& call, const char* name, const OptionalTensor& each, double all,
                       int rows) {
   call.require(each || (all >= 0 && all <= 1), name, " must be from 0 to 1, got ", all);
-  return float_setting(each, all, rows);
+  return float_setting(call, each, all, rows, "holds NaN; that row was not filtered by it");
 }
 
 IntSetting top_k_setting(const OptionalTensor& each, int64_t all, int rows) {
@@ -112,6 +115,7 @@ void sampling_from_uniforms(const Call& call, const TensorView& probs, const Ten
           .vocabulary = vocabulary,
           .draws = draws,
           .uniforms = strided<2>(rounds),
+          .bad_uniform = call.fault(uniforms, "holds an entry outside [0, 1]; its token is 0"),
           .rounds = call.count("rounds", rounds.size(0)),
           .top_p = fraction(call, "top_p", top_p, top_p_value, vocabulary.scores.count),
       },
@@ -131,8 +135,9 @@ RewriteParams rewriting(const Call& call, const TensorView& rows, bool is_logits
 void softmax(const Call& call, const TensorView& logits, const OptionalTensor& temperature,
              double value, const TensorView& out) {
   RewriteParams p = rewriting(call, logits, true, out);
-  call.require(value >= 0, "temperature must be at least 0, got ", value);
-  p.vocabulary.temperature = float_setting(temperature, value, logits.size(0));
+  p.vocabulary.temperature =
+      float_setting(call, temperature, not_negative(call, "temperature", value), logits.size(0),
+                    "holds an entry that is negative or not finite; that row took temperature 0");
   launch(p, call.stream());
 }
 AL_EXPORT(softmax);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "host/numbers.h"
 #include "host/paged.h"
 #include "host/views.h"
 #include "params/parts.h"
@@ -12,22 +13,24 @@ namespace aiter_like {
 inline constexpr DType kFp8Types[] = {DType::kE4M3, DType::kE4M3Fnuz, DType::kE5M2,
                                       DType::kE5M2Fnuz};
 
+inline void check_kv_layout(const Call& call, std::string_view kv_layout) {
+  call.require(kv_layout == "NHD" || kv_layout == "HND", "kv_layout must be 'NHD' or 'HND', got '",
+               kv_layout, "'");
+}
+
 // A cache of [pages, page_size, heads, width] ("NHD") or [pages, heads, page_size, width] ("HND"),
 // as the first of the two.
 inline TensorView as_nhd(const Call& call, const TensorView& cache, std::string_view kv_layout,
                          Dim pages, Dim page_size, Dim heads, Dim width) {
-  call.require(kv_layout == "NHD" || kv_layout == "HND", "kv_layout must be 'NHD' or 'HND', got '",
-               kv_layout, "'");
+  check_kv_layout(call, kv_layout);
   if (kv_layout == "NHD") return check(cache).shape({pages, page_size, heads, width}), cache;
   check(cache).shape({pages, heads, page_size, width});
   return transposed(cache, 1, 2);
 }
 
-// Values are divided by `scale`, if there is one.
-inline StaticScale divided_by(const OptionalTensor& scale) {
-  if (!scale) return {};
-  check(*scale).one_element().dtype({DType::kF32});
-  return {scale->as<float>()};
+// The bound on an `indptr` that marks each request's part of `tokens` rows.
+inline Bound rows_of(const Call& call, const TensorView& indptr, int64_t tokens) {
+  return call.bound(indptr, tokens, "decreases or points outside the tokens");
 }
 
 // The first two axes of `cache` are pages and rows of a page.
@@ -48,7 +51,7 @@ inline Placement page_table(const Call& call, Dim tokens, const TensorView& batc
       .batch = call.bound(batch_indices, call.count("batch", kv_indptr.size(0) - 1),
                           "holds a request past kv_indptr; that token was skipped"),
       .entries = call.bound(kv_indptr, call.count("len(kv_indices)", kv_indices.size(0)),
-                            "points outside kv_indices; that token was skipped"),
+                            "decreases or points outside kv_indices; tokens there were skipped"),
       .page_count = call.bound(kv_indices, call.count("pages", cache.size(0)),
                                "holds a page past the cache; that token was skipped"),
       .past_request = call.fault(

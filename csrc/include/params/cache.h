@@ -3,6 +3,7 @@
 
 #include "params/common.h"
 #include "params/rotary.h"
+#include "params/scaling.h"
 
 namespace aiter_like {
 
@@ -34,7 +35,7 @@ struct FusedMLACacheParams {
   PagedSlots paged;
   Indices positions;  // [tokens]
   RotaryTables rope;
-  const float* q_scale;  // divides an fp8 q_out that has no group scales
+  StaticScale q_scale;  // divides an fp8 q_out that has no group scales
   float eps;
   int latent_dim;
   int log2_group_size;

@@ -23,6 +23,7 @@ struct TokenPositionsParams {
   Indices indptr, lengths;              // [batch + 1], [batch]
   Strided<1> batch_indices, positions;  // [tokens], int32
   int batch, tokens;
+  Bound rows;  // what `indptr` points into
 };
 
 void launch(const PartsParams& params, const Stream& stream);

@@ -41,12 +41,12 @@ struct GroupQuantParams {
 
 struct GatherCodesParams {
   CodeRows codes;
-  Strided<3> scales;      // [pages, page_size, groups], fp32
-  Strided<1> codes_out;   // [tokens, width]
-  Strided<1> scales_out;  // [tokens, groups]
-  Strided<2> page_table;  // [batch, max_pages]
-  Indices indptr;         // [batch + 1]
-  Bound table_width, page_count;
+  Strided<3> scales;                    // [pages, page_size, groups], fp32
+  Strided<1> codes_out;                 // [tokens, width]
+  Strided<1> scales_out;                // [tokens, groups]
+  Strided<2> page_table;                // [batch, max_pages]
+  Indices indptr;                       // [batch + 1]
+  Bound rows, table_width, page_count;  // `indptr` points into `rows`
   FastDiv page_size, token_runs;
   int tokens, batch, groups;
   bool is_aligned;  // as above, for both sides

@@ -23,6 +23,7 @@ struct ComputedRopeParams : PartsParams {
   Indices positions;  // [tokens], or with `indptr` each request's first position
   Indices indptr;     // [batch + 1], optional
   int batch;
+  Bound rows;  // what `indptr` points into
   Frequencies frequencies;
 };
 

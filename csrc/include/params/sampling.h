@@ -11,6 +11,7 @@ constexpr int kMinSamplingGroup = 128;  // tokens to each summary, at the least
 struct FloatSetting {
   Strided<1> each;  // fp32
   float all;
+  Fault bad_entry;  // numbers are checked on the host
 
   AL_HOST_DEVICE float operator[](int row) const { return each ? *each.at<float>(row) : all; }
 };
@@ -57,6 +58,7 @@ struct SampleWithUniformsParams {
   Vocabulary vocabulary;
   Draws draws;
   Strided<2> uniforms;  // [rounds, draws], fp32
+  Fault bad_uniform;
   int rounds;
   FloatSetting top_p;
 };

@@ -5,12 +5,26 @@
 
 namespace aiter_like {
 
+// Positive and finite, and so is its reciprocal.
+AL_HOST_DEVICE bool is_scale(float x) { return (x >= 0x1p-126f) & (x <= 0x1.fffffep127f); }
+
 // A scale that the caller gives: values are divided by *divisor, or without one multiplied.
 struct StaticScale {
   const float* divisor = nullptr;
   float multiplier = 1;
+  Fault bad_divisor = {};
 
-  AL_HOST_DEVICE float factor() const { return divisor ? 1.f / *divisor : multiplier; }
+  // Apart from the next two, so that a kernel can request it early and use it late.
+  AL_HOST_DEVICE float load() const { return divisor ? *divisor : 1.f; }
+
+  // Whether values may be written under it; if not, that is a fault.
+  AL_HOST_DEVICE bool admits(float loaded) const {
+    if (is_scale(loaded)) return true;
+    bad_divisor.report();
+    return false;
+  }
+
+  AL_HOST_DEVICE float factor(float loaded) const { return divisor ? 1.f / loaded : multiplier; }
 };
 
 // A scale that follows a group's largest magnitude: max(amax, least_amax) / the largest code.

@@ -62,12 +62,13 @@ struct FusedMLACache {
     const int64_t slot = p.paged.slots[token], position = p.positions[token];
     const auto weight =
         Row::load_row(static_cast<const X*>(side.weight), has_norm ? p.latent_dim : 0);
-    const float q_scale = !has_norm && is_fp8(dtype) ? *p.q_scale : 1.f;
+    const float q_scale = !has_norm && is_fp8(dtype) ? p.q_scale.load() : 1.f;
 
     auto values = Row::widen_row(raw);
     if (has_norm) Row::rms_norm(values, weight, p.latent_dim, p.eps);
 
-    const int width = row < side.rows && is_live(p, slot, position) ? p.latent_dim : 0;
+    const bool writes = row < side.rows && is_live(p, slot, position) && p.q_scale.admits(q_scale);
+    const int width = writes ? p.latent_dim : 0;
     const auto [page, page_row] = p.paged.page_size.divmod(width ? slot : 0);
     char* const out = kIsKey ? p.kv_cache.at(page, page_row, head) : p.q_out.at(token, head);
     if (!is_fp8(dtype)) {
@@ -95,8 +96,8 @@ struct FusedMLACache {
     X* const pe = side.pe.at<X>(token, head);
     const auto runs = pairs.load_runs(pe);
     const bool is_in_place = kIsKey || side.weight;
-    const float q_scale = !is_in_place && is_fp8(p.q_out.dtype) ? *p.q_scale : 1.f;
-    if (!is_live(p, slot, position)) return;
+    const float q_scale = !is_in_place && is_fp8(p.q_out.dtype) ? p.q_scale.load() : 1.f;
+    if (!is_live(p, slot, position) || !p.q_scale.admits(q_scale)) return;
 
     const auto rotated = pairs.rotate(runs, table_angles<X, kPairs>(p.rope, position, lane));
 

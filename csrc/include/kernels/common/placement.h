@@ -16,6 +16,17 @@ AL_DEVICE int request_of(const Indices& indptr, int batch, int token) {
   return low <= batch ? low - 1 : -1;
 }
 
+// Reports a range of `indptr` that runs backwards, or lies outside what it points into. A search
+// sees too few of them to tell. Each of `threads` threads calls this with its own number.
+AL_DEVICE void check_indptr(const Indices& indptr, int batch, const Bound& within, int64_t thread,
+                            int64_t threads) {
+  AL_NO_UNROLL
+  for (int64_t request = thread; request < batch; request += threads) {
+    const int64_t begin = indptr[request], end = indptr[request + 1];
+    if ((begin < 0) | (end < begin) | (end > within.size)) within.fault.report();
+  }
+}
+
 struct alignas(8) Place {
   int page = -1, row = 0;
 
@@ -85,7 +96,10 @@ AL_DEVICE Place locate(const Placement& p, const TokenAddress& address) {
   const int64_t begin = p.indptr[request], end = p.indptr[request + 1];
   const auto [nth_page, row] = p.paged.page_size.divmod(position);
   const int64_t entry = uint64_t(begin) + nth_page;
-  if (entry >= end) return p.past_request.report(), Place{};
+  if ((begin < 0) | (entry >= end)) {
+    (begin < 0 || end < begin ? p.entries.fault : p.past_request).report();
+    return {};
+  }
   if (!p.entries.holds(entry)) return {};
   const int64_t page = p.pages[entry];
   return is_inside(p.page_count, page) ? Place{int(page), row} : Place{};

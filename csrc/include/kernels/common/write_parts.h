@@ -69,9 +69,19 @@ struct WriteParts {
     if constexpr (Source::kRotates) Source::admits(p, Source::position_of(p, token));
   }
 
+  // The scouts share this out, so that no token waits for it.
+  static AL_DEVICE void check_indptrs(const Params& p, int squad) {
+    const int thread = squad * kThreads + threadIdx.x, threads = round_up(p.tokens, kThreads);
+    const Placement& table = p.placement;
+    if (table.indptr) check_indptr(table.indptr, table.batch.size, table.entries, thread, threads);
+    if constexpr (requires { p.indptr; }) {
+      if (p.indptr) check_indptr(p.indptr, p.batch, p.rows, thread, threads);
+    }
+  }
+
   static AL_DEVICE void run(const Params& p) {
     const auto [squad, in_squad] = p.squad_blocks.divmod(blockIdx.x);
-    if (in_squad == 0) return scout(p, squad);
+    if (in_squad == 0) return scout(p, squad), check_indptrs(p, squad);
     const int mover = blockIdx.x - squad - 1;
     const auto [token, nth] = p.token_threads.divmod(mover * kThreads + threadIdx.x);
     if (token >= p.tokens) return;
@@ -97,7 +107,7 @@ struct WriteParts {
                                                    h == 0 || h < heads ? count[c] : 0);
       }
     }
-    const float divisor = part.scale.divisor ? *part.scale.divisor : 1.f;
+    const float divisor = part.scale.load();
     int64_t position = 0;
     if constexpr (Source::kRotates) position = Source::position_of(p, token);
 
@@ -112,7 +122,8 @@ struct WriteParts {
     Place place = locate(p.placement, address);
     if (!place && (part.is_paged || !p.keeps_padding)) return;
     if (!part.is_paged) place = {token, 0};
-    const float factor = part.scale.divisor ? 1.f / divisor : part.scale.multiplier;
+    if (!part.scale.admits(divisor)) return;
+    const float factor = part.scale.factor(divisor);
 
     char* to = part.to.at(place.page, place.row, head);
     const auto put = [&]<class T>(const Packed<T, kChunk>& low, const Packed<T, kChunk>& high) {

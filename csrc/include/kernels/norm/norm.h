@@ -150,7 +150,7 @@ struct Norm {
     const auto [token, head] = p.heads.divmod(index < p.rows ? index : 0);
     Row row{p, token, head, lane, index < p.rows ? p.width : 0};
     if (kIsHeld) row.hold();
-    const float divisor = p.scale.divisor ? *p.scale.divisor : 1.f;
+    const float divisor = p.scale.load();
 
     const bool is_centred = kIsHeld ? kForm == kLayer : bool(p.bias);
     float mean = 0;
@@ -182,13 +182,15 @@ struct Norm {
       amax = row.reduce(Max{}, shared.amax,
                         [&](const Chunk& x, int chunk) { return max_abs(normed(x, chunk)); });
     }
-    const float static_factor = p.scale.divisor ? 1.f / divisor : p.scale.multiplier;
+    const bool may_cast = !has_scales && kForm != kLayer && kForm != kWideRms;
+    if (may_cast && !p.scale.admits(divisor)) return;
+    const float static_factor = p.scale.factor(divisor);
     row.for_each([&](const Chunk& x, int chunk) {
       if (row.adds()) row.write(p.residual_out, chunk, narrow<X>(x));
       const Chunk y = normed(x, chunk);
       if (has_scales) {
         row.write(p.out, chunk, to_codes(y * store_scale(row, chunk, y, amax), p.out.dtype));
-      } else if (kForm != kLayer && kForm != kWideRms && is_fp8(p.out.dtype)) {
+      } else if (may_cast && is_fp8(p.out.dtype)) {
         row.write(p.out, chunk, to_fp8(y * static_factor, p.out.dtype));
       } else {
         row.write(p.out, chunk, narrow<X>(y));

@@ -15,6 +15,7 @@ struct TokenPositions {
 
   static AL_DEVICE void run(const TokenPositionsParams& p) {
     const int token = blockIdx.x * kThreads + threadIdx.x;
+    check_indptr(p.indptr, p.batch, p.rows, token, round_up(p.tokens, kThreads));
     if (token >= p.tokens) return;
     const int request = request_of(p.indptr, p.batch, token);
     uint64_t position = 0;

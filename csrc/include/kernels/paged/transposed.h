@@ -64,7 +64,10 @@ struct WriteTransposed {
       keys[c] = load<kChunk>(p.key.at<X>(token, min(head, p.heads - 1)) + channel);
       values[c] = load<kChunk>(p.value.at<X>(token, min(head, p.heads - 1)) + channel);
     }
-    const float key_factor = p.key_scale.factor(), value_factor = p.value_scale.factor();
+    const float key_scale = p.key_scale.load(), value_scale = p.value_scale.load();
+    if (!p.key_scale.admits(key_scale) || !p.value_scale.admits(value_scale)) return;
+    const float key_factor = p.key_scale.factor(key_scale);
+    const float value_factor = p.value_scale.factor(value_scale);
     const Place place = own_token < p.tokens ? place_of(p.paged, slot) : Place{};
 
     const int nth = lane_id() % kChunk, first_slot = shuffle(int(slot), lane_id() - nth);

@@ -31,7 +31,7 @@ struct GatherCodes {
     const int request = token < p.tokens ? request_of(p.indptr, p.batch, token) : -1;
     if (request < 0) return {};
     const int64_t start = p.indptr[request];
-    if (start < 0 || start > token) return p.table_width.fault.report(), Place{};
+    if (start < 0) return {};  // `run` reports it
     const auto [nth_page, row] = p.page_size.divmod(token - start);
     if (!p.table_width.holds(nth_page)) return {};
     const int64_t page = load_index(p.page_table.at(request, nth_page), p.page_table.dtype);
@@ -41,6 +41,9 @@ struct GatherCodes {
   static AL_DEVICE void run(const Params& p, Shared& shared) {
     const int first_token = blockIdx.x * kTokens;
     if (threadIdx.x < kTokens) shared.places[threadIdx.x] = find(p, first_token + threadIdx.x);
+    // The last threads come first, as they have no token to find.
+    const int64_t blocks = gridDim.x, thread = (kThreads - 1 - threadIdx.x) * blocks + blockIdx.x;
+    check_indptr(p.indptr, p.batch, p.rows, thread, blocks * kThreads);
     sync_block();
     const auto place_at = [&](int nth) { return nth < kTokens ? shared.places[nth] : Place{}; };
 

@@ -106,10 +106,14 @@ class Distribution {
     return pick_token(group, [&](float total) { return uniforms[1] * total; });
   }
 
-  // The first token at which the running sum of probabilities exceeds `target`.
-  AL_DEVICE int locate(float target) {
-    const Pick group = pick_group([&](float total) { return target < total ? target : -1; });
-    return pick_token(group, [&](float) { return target - group.before; });
+  // The first token at which the running sum of probabilities exceeds this share of their mass, or
+  // else the last that has any.
+  AL_DEVICE int locate(float share) {
+    float target;
+    const Pick group = pick_group([&](float total) { return target = share * total; });
+    return pick_token(group, [&](float) {
+      return (target - group.before) / weigh_.rebased(1, shared_.groups[group.item].top, top_);
+    });
   }
 
  private:

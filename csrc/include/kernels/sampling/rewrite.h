@@ -27,7 +27,9 @@ struct Rewrite : RowKernel {
     const ScoreRow row = ScoreRow::of(p.vocabulary.scores, index);
     const ScoreRow out{p.out.at(index), p.out.dtype, row.length};
     Distribution tokens(row, p.vocabulary, index, shared);
-    const float top_p = p.top_p[index];
+    const float top_p = p.top_p[index], temperature = p.vocabulary.temperature[index];
+    if (top_p != top_p) p.top_p.bad_entry.report();
+    if (!(temperature >= 0 && temperature < kInfinity)) p.vocabulary.temperature.bad_entry.report();
     const float floor =
         top_p < 1 ? tokens.floor_of_top_p(top_p) : tokens.floor_of_top_k(p.top_k[index]);
     float share = 0;

@@ -43,6 +43,8 @@ struct Sample : RowKernel {
       Distribution tokens(row, p.vocabulary, index, shared);
 
       const float top_p = p.top_p[index], min_p = p.min_p[index];
+      if (top_p != top_p) p.top_p.bad_entry.report();
+      if (min_p != min_p) p.min_p.bad_entry.report();
       const bool has_top_p = top_p < 1;
       float limit = has_top_p && p.is_joint ? top_p * tokens.mass() : top_p;
       float floor =
@@ -66,22 +68,25 @@ struct Sample : RowKernel {
   }
 };
 
-// The same with the caller's uniforms, one a round, for rows that are taken to sum to 1.
+// The same with the caller's uniforms, one a round.
 struct SampleWithUniforms : RowKernel {
   static AL_DEVICE void run(const SampleWithUniformsParams& p, Shared& shared) {
     write_draw(p.draws, [&](int index) {
       const ScoreRow row = ScoreRow::of(p.vocabulary.scores, index);
       Distribution tokens(row, p.vocabulary, index, shared);
-      float mass = 1;
+      const float top_p = p.top_p[index];
+      if (top_p != top_p) p.top_p.bad_entry.report();
+      const bool rejects = p.rounds > 1 && top_p < 1;
+      const float limit = rejects ? top_p * tokens.mass() : 0;
       AL_NO_UNROLL
       for (int round = 0;; ++round) {
-        int token = tokens.locate(fmaxf(*p.uniforms.at<float>(round, blockIdx.x), 0) * mass);
-        if (token == kNoToken) token = row.length - 1;
-        const float score = fmaxf(row[token], 0), top_p = p.top_p[index];
-        if (round + 1 == p.rounds || tokens.surely_within(score, top_p)) return token;
-        tokens.raise_floor(just_above(score));
-        mass = tokens.mass();
-        if (mass < top_p) return token;
+        const float uniform = *p.uniforms.at<float>(round, blockIdx.x);
+        if (!(uniform >= 0 && uniform <= 1)) return p.bad_uniform.report(), kNoToken;
+        const int token = tokens.locate(uniform);
+        if (token == kNoToken || !rejects || round + 1 == p.rounds) return token;
+        if (tokens.surely_within(row[token], limit)) return token;
+        tokens.raise_floor(just_above(row[token]));
+        if (tokens.mass() < limit) return token;
       }
     });
   }

@@ -20,20 +20,29 @@ struct Weighing {
   static AL_DEVICE Weighing of(const Vocabulary& vocabulary, int row) {
     constexpr float kLog2E = 1.44269504f;
     const float temperature = vocabulary.temperature[row];
-    return {vocabulary.is_logits, temperature > 0 ? kLog2E / temperature : kInfinity};
+    return {vocabulary.is_logits,
+            temperature > 0 && temperature < kInfinity ? kLog2E / temperature : kInfinity};
   }
 
   AL_DEVICE float least() const { return is_logits ? -0x1.fffffep127f : 0x1p-149f; }
 
+  // The power of two that brings probabilities up to `top` near 1. Their sums then neither overflow
+  // nor lose bits as denormals, and no other bit changes.
+  static AL_DEVICE int log2_unit(float top) {
+    return 127 - min(max(bit_cast<int>(top), 0) >> 23, 253);
+  }
+  static AL_DEVICE float unit(int log2) { return bit_cast<float>(max(log2 + 127, 0) << 23); }
+
   // A logit weighs 1 at `top`, even if that is infinite or the temperature is 0: fminf drops the
-  // NaN. Probabilities are capped so that a row's sum stays finite.
+  // NaN. An infinite probability is capped so that a row's sum stays finite.
   AL_DEVICE float operator()(float score, float top) const {
-    return is_logits ? fast_exp2(fminf((score - top) * log2_scale, 0.f)) : fminf(score, 0x1p100f);
+    return is_logits ? fast_exp2(fminf((score - top) * log2_scale, 0.f))
+                     : fminf(score * unit(log2_unit(top)), 0x1p100f);
   }
 
-  // A mass that was weighed against `old_top`, weighed against `top`.
+  // A mass that was weighed against `old_top`, weighed against `top`, which is no less.
   AL_DEVICE float rebased(float mass, float old_top, float top) const {
-    return is_logits ? mass * (*this)(old_top, top) : mass;
+    return mass * (is_logits ? (*this)(old_top, top) : unit(log2_unit(top) - log2_unit(old_top)));
   }
 };
 
