@@ -57,7 +57,9 @@ class PagedMLA:
         # An fp8 entry keeps its scales after the latent, so the rotary key needs its own cache.
         spare = self.cache[..., LATENT:]
         self.rope_cache = torch.empty_like(spare, dtype=BF16) if cache_dtype == FP8 else spare
-        self.latent_cache, _, self.scales = aiter_like.split_mla_cache(self.cache)
+        self.latent_cache, _, self.scales = aiter_like.split_mla_cache(
+            self.cache, rope_dim=64, group_size=64, is_nope_first=True
+        )
         self.one = torch.ones(1, device=DEVICE)
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

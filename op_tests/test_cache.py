@@ -17,6 +17,7 @@ OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 PAIRINGS = [(None, None), *((c, q) for c in (OCP, FNUZ) for q in (None, OCP, FNUZ))]
 
 pytestmark = pytest.mark.quick
+USUAL = {"rope_dim": 64, "group_size": 64, "is_nope_first": True}
 
 
 @pytest.mark.parametrize("has_q_weight", [True, False])
@@ -164,11 +165,11 @@ def test_scales_start_the_spare_part_and_are_padded_to_eight(device, is_nope_fir
 def test_groups_of_zeros_and_of_tiny_values_stay_finite(device, dtype):
     key = torch.tensor([0, 1e-38, 1], dtype=BF16).repeat_interleave(64)
     cache = write_key(device, key, dtype)
-    views = aiter_like.split_mla_cache(cache)
+    views = aiter_like.split_mla_cache(cache, **USUAL)
     scales = views.ckv_scale.cpu().float()
     assert (scales.isfinite() & (scales > 0)).all()
     values = aiter_like.dequantize_mla_cache(
-        cache, torch.zeros(1, dtype=torch.int32, device=device)
+        cache, torch.zeros(1, dtype=torch.int32, device=device), **USUAL
     )
     assert values.flatten().tolist() == [0] * 128 + [1] * 64
 
@@ -210,7 +211,7 @@ def test_every_fp8_code_is_read_back(device, dtype):
     entry = torch.cat([torch.arange(256), torch.full((64,), 127)]).to(torch.uint8)
     cache = entry.view(dtype).view(1, 1, 1, -1)
     slots = torch.zeros(1, dtype=torch.int64, device=device)
-    values = aiter_like.dequantize_mla_cache(cache.to(device), slots).flatten().cpu()
+    values = aiter_like.dequantize_mla_cache(cache.to(device), slots, **USUAL).flatten().cpu()
     expected = cache.flatten()[:256].to(BF16)
     torch.testing.assert_close(values, expected, rtol=0, atol=0, equal_nan=True)
 
@@ -236,7 +237,7 @@ def test_dequantize_gathers_what_was_written(
     fused(**a)
     slots = torch.cat([a["slot_mapping"].flip(0), -torch.ones_like(a["slot_mapping"][:1])])
     for k_pe_cache in (None, a["k_pe_cache"]):
-        options = {"k_pe_cache": k_pe_cache, "dtype": out_dtype, **layout}
+        options = {"k_pe_cache": k_pe_cache, "dtype": out_dtype, **USUAL, **layout}
         expected = reference.dequantize_mla_cache(a["kv_cache"], slots, **options)
         guards = Guards()
         out = guards.around(marked(expected.shape, out_dtype, device))
@@ -309,6 +310,7 @@ def test_a_cache_past_4_gib(device):
     assert_same_bits(large["kv_cache"][-3:], small["kv_cache"])
     assert raw(large["kv_cache"][:-3]).min() == MARKER
     read = [
-        aiter_like.dequantize_mla_cache(a["kv_cache"], a["slot_mapping"]) for a in (large, small)
+        aiter_like.dequantize_mla_cache(a["kv_cache"], a["slot_mapping"], **USUAL)
+        for a in (large, small)
     ]
     assert_same_bits(*read)

@@ -5,7 +5,13 @@ import torch
 
 import aiter_like
 from aiter_like import fused_qk_norm_rope_group_quant_concat_and_cache_mla as fused
-from aiter_like.cases.cache import assert_fused_matches, cloned, fused_arguments, fused_expected
+from aiter_like.cases.cache import (
+    assert_fused_matches,
+    cloned,
+    format_of,
+    fused_arguments,
+    fused_expected,
+)
 
 
 def misaligned(x):
@@ -109,7 +115,7 @@ def test_a_bad_index_skips_its_token_and_raises_once(device, name, index):
 def test_a_fault_is_raised_by_the_next_op_of_any_family(device):
     from aiter_like.bench.floor import move_bytes
 
-    cache = fused_arguments(device)["kv_cache"]
+    cache = fused_arguments(device, cache_dtype=torch.bfloat16)["kv_cache"]
     source, copy = torch.rand(2, 1000, 4, device=device)
     values = aiter_like.dequantize_mla_cache(cache, torch.tensor([99], device=device))
     assert values.count_nonzero().item() == 0  # which also waits for the kernel
@@ -139,7 +145,9 @@ def test_a_fault_is_raised_by_the_next_op_of_any_family(device):
 def test_dequantize_refuses_what_does_not_fit(device, options, error, message):
     a = fused_arguments(device)
     with pytest.raises(error, match=f"^dequantize_mla_cache: .*{message}"):
-        aiter_like.dequantize_mla_cache(a["kv_cache"], **{"slots": a["slot_mapping"], **options})
+        aiter_like.dequantize_mla_cache(
+            a["kv_cache"], **{"slots": a["slot_mapping"], **format_of(a), **options}
+        )
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from aiter_like.testing import assert_same_bits
 
 OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 PAGES, PAGE_SIZE = 3, 6
+OPTIONS = {"flashmla_v32": {}, "flashmla_v4": {}, "aiter_v4": {"group_size": 64}}
 
 
 def packed(device, layout, code_dtype=OCP):
@@ -45,7 +46,7 @@ CASES = [
 @pytest.mark.parametrize(("layout", "dtype", "code_dtype"), CASES)
 def test_the_views_are_the_fields_and_dequantise(device, layout, dtype, code_dtype):
     cache, codes, pe, scales = packed(device, layout, code_dtype)
-    views = aiter_like.split_mla_cache(cache.view(dtype), layout)
+    views = aiter_like.split_mla_cache(cache.view(dtype), layout, **OPTIONS[layout])
     assert_same_bits(views.ckv_cache, codes)
     assert torch.equal(raw(views.ckv_scale), raw(scales))
     if layout == "aiter_v4":
@@ -57,7 +58,9 @@ def test_the_views_are_the_fields_and_dequantise(device, layout, dtype, code_dty
 
     slots = torch.randperm(PAGES * PAGE_SIZE, device=device)
     apart = pe if layout == "aiter_v4" else None
-    rows = aiter_like.dequantize_mla_cache(cache.view(dtype), slots, layout, k_pe_cache=apart)
+    rows = aiter_like.dequantize_mla_cache(
+        cache.view(dtype), slots, layout, k_pe_cache=apart, **OPTIONS[layout]
+    )
     expected = torch.cat([group_dequantize(codes, scales).bfloat16(), pe], -1)
     assert_same_bits(rows[:, 0], expected.flatten(0, 1)[slots])
 
@@ -70,7 +73,8 @@ def test_torch_compile_traces_the_views(device, compile_backend, layout):
         aiter_like.dequantize_mla_cache, fullgraph=True, backend=compile_backend
     )
     assert_same_bits(
-        compiled(cache, slots, layout), aiter_like.dequantize_mla_cache(cache, slots, layout)
+        compiled(cache, slots, layout, **OPTIONS[layout]),
+        aiter_like.dequantize_mla_cache(cache, slots, layout, **OPTIONS[layout]),
     )
 
 
@@ -81,12 +85,34 @@ def test_torch_compile_traces_the_views(device, compile_backend, layout):
         ("flashmla_v32", lambda x: x[..., :584], {}, ValueError, r"\(1,\) 656\]"),
         ("flashmla_v4", lambda x: x[:, ::2], {}, ValueError, "each page contiguous"),
         ("flashmla_v4", lambda x: x, {"group_size": 32}, ValueError, "fixes rope_dim"),
-        ("aiter_v4", lambda x: x, {}, TypeError, "must be e4m3, got torch.uint8"),
+        ("aiter_v4", lambda x: x, {"group_size": 64}, TypeError, "must be e4m3, got torch.uint8"),
     ],
 )
 def test_a_cache_of_another_kind_is_refused(device, layout, spoil, options, error, message):
     with pytest.raises(error, match=f"^split_mla_cache: .*{message}"):
         aiter_like.split_mla_cache(spoil(packed(device, layout)[0]), layout, **options)
+
+
+@pytest.mark.parametrize(
+    ("layout", "options", "missing"),
+    [
+        ("fused", {}, "rope_dim, group_size, is_nope_first"),
+        ("fused", {"rope_dim": 64, "is_nope_first": True}, "group_size"),
+        ("fused", {"group_size": 32, "is_nope_first": True}, "rope_dim"),
+        ("fused", {"rope_dim": 64, "group_size": 32}, "is_nope_first"),
+        ("concat", {}, "rope_dim, is_nope_first"),
+        ("aiter_v4", {}, "group_size"),
+    ],
+)
+@pytest.mark.parametrize("dtype", [OCP, FNUZ])
+def test_a_quantised_caches_format_is_never_guessed(device, dtype, layout, options, missing):
+    cache = torch.zeros(1, 2, 512, dtype=dtype, device=device)
+    slots = torch.zeros(1, dtype=torch.int32, device=device)
+    with pytest.raises(ValueError, match=f"^split_mla_cache: .* give the {missing} that"):
+        aiter_like.split_mla_cache(cache, layout, **options)
+    if layout != "concat":
+        with pytest.raises(ValueError, match=f"^dequantize_mla_cache: .* give the {missing} that"):
+            aiter_like.dequantize_mla_cache(cache, slots, layout, **options)
 
 
 def test_unaligned_flashmla_v4_pages_are_refused_by_name(device):

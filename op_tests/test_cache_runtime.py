@@ -10,6 +10,7 @@ from aiter_like import fused_qk_norm_rope_group_quant_concat_and_cache_mla as fu
 from aiter_like.cases.cache import (
     assert_fused_matches,
     cloned,
+    format_of,
     fused_arguments,
     fused_expected,
     run_and_check_fused,
@@ -30,7 +31,9 @@ def test_a_graph_replays_on_new_contents(device):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         fused(**arguments)
-        keys = aiter_like.dequantize_mla_cache(arguments["kv_cache"], arguments["slot_mapping"])
+        keys = aiter_like.dequantize_mla_cache(
+            arguments["kv_cache"], arguments["slot_mapping"], **format_of(arguments)
+        )
     for live in (9, 4):
         refill(arguments, fused_arguments(device, tokens=9))
         arguments["slot_mapping"][live:] = -1
@@ -38,7 +41,10 @@ def test_a_graph_replays_on_new_contents(device):
         graph.replay()
         assert_fused_matches(arguments, expected)
         assert_same_bits(
-            keys, aiter_like.dequantize_mla_cache(arguments["kv_cache"], arguments["slot_mapping"])
+            keys,
+            aiter_like.dequantize_mla_cache(
+                arguments["kv_cache"], arguments["slot_mapping"], **format_of(arguments)
+            ),
         )
 
 
@@ -93,8 +99,8 @@ def test_torch_compile_traces_the_whole_step(device, compile_backend, shares_the
     def step(a):
         spare = a["kv_cache"][..., 512:] if shares_the_cache else a["k_pe_cache"]
         fused(**{**a, "k_pe_cache": spare})
-        return (
-            aiter_like.dequantize_mla_cache(a["kv_cache"], a["slot_mapping"], k_pe_cache=spare) * 2
+        return 2 * aiter_like.dequantize_mla_cache(
+            a["kv_cache"], a["slot_mapping"], k_pe_cache=spare, **format_of(a)
         )
 
     torch.compiler.reset()

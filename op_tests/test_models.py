@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import aiter_like
 import aiter_like.compat.transformers
-from aiter_like.cases.cache import fused_arguments
+from aiter_like.cases.cache import format_of, fused_arguments
 from aiter_like.reference.norm import rmsnorm
 from aiter_like.testing import relative_error
 from examples import deepseek_mla, generate
@@ -139,7 +139,8 @@ class TestSmolLM2:
 
         aiter_like.fused_qk_norm_rope_group_quant_concat_and_cache_mla(**a)
 
-        read = aiter_like.dequantize_mla_cache(a["kv_cache"], a["slot_mapping"])[:, 0].float()
+        rows = aiter_like.dequantize_mla_cache(a["kv_cache"], a["slot_mapping"], **format_of(a))
+        read = rows[:, 0].float()
         expected = rmsnorm(states, weight, a["eps"])
         # Half a step of e4m3 after half a step of bf16; below the normal range, half a subnormal
         # step under a scale of less than twice the group's largest value over 448.

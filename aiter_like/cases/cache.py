@@ -65,6 +65,15 @@ def fused_arguments(
     }
 
 
+def format_of(arguments: Arguments) -> Arguments:
+    """What a reader must be told about the cache that these arguments write."""
+    return {
+        "rope_dim": arguments["k_pe"].shape[-1],
+        "group_size": arguments["group_size"],
+        "is_nope_first": arguments["is_nope_first"],
+    }
+
+
 def cloned(arguments: Arguments) -> Arguments:
     return {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in arguments.items()}
 

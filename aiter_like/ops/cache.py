@@ -96,9 +96,9 @@ def dequantize_mla_cache(
     slots: Tensor,
     layout: MLACacheLayout = "fused",
     *,
-    rope_dim: int = 64,
-    group_size: int = 64,
-    is_nope_first: bool = True,
+    rope_dim: int | None = None,
+    group_size: int | None = None,
+    is_nope_first: bool | None = None,
     k_pe_cache: Tensor | None = None,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
@@ -113,11 +113,11 @@ def dequantize_mla_cache(
     dtype: bf16 or fp16. By default that of `out`, else that of the 16-bit data, else bf16.
     """
     op = "dequantize_mla_cache"
+    if layout == "concat" and isinstance(kv_cache, Tensor) and kv_cache.itemsize == 1:
+        raise TypeError(f"{op}: a 'concat' cache must be 16-bit, as it holds no scale")
     latent, pe, scales = cache_fields(op, kv_cache, layout, rope_dim, group_size, is_nope_first)
     require_readable_pages(op, "kv_cache", kv_cache, layout)
     require_tensors(op, slots=(slots, 1))
-    if layout == "concat" and latent.element_size() == 1:
-        raise TypeError(f"{op}: a 'concat' cache must be 16-bit, as it holds no scale")
     if dtype not in (None, torch.bfloat16, torch.float16):
         raise TypeError(f"{op}: dtype must be bfloat16 or float16, got {dtype!r}")
     if k_pe_cache is not None:

@@ -8,6 +8,11 @@ from torch import Tensor
 MLACacheLayout = Literal["fused", "concat", "flashmla_v32", "flashmla_v4", "aiter_v4"]
 
 _LAYOUTS = get_args(MLACacheLayout)
+_LEFT_OPEN = {
+    "fused": ("rope_dim", "group_size", "is_nope_first"),
+    "concat": ("rope_dim", "is_nope_first"),
+    "aiter_v4": ("group_size",),
+}
 _E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
 
@@ -23,9 +28,9 @@ def split_mla_cache(
     cache: Tensor,
     layout: MLACacheLayout = "fused",
     *,
-    rope_dim: int = 64,
-    group_size: int = 64,
-    is_nope_first: bool = True,
+    rope_dim: int | None = None,
+    group_size: int | None = None,
+    is_nope_first: bool | None = None,
 ) -> MLACacheViews:
     """Views of the fields of a packed MLA cache with one KV head. Nothing is copied.
 
@@ -35,6 +40,10 @@ def split_mla_cache(
         "flashmla_v32" (656 bytes a token) and "flashmla_v4" (584) are FlashMLA's fp8 layouts, which
         `quantize_and_cache_mla` writes; they may be passed as e4m3fn, int8 or uint8. "aiter_v4" is
         what `fused_kv_norm_rope_group_quant` writes, with the rotary key in a cache of its own.
+    rope_dim, group_size, is_nope_first: what the cache was written with. Its bytes do not record
+        them, so an fp8 cache needs all that its layout leaves open: the three for "fused", the
+        first and last for "concat", and `group_size` for "aiter_v4". For a 16-bit cache the
+        defaults are 64 and True.
     """
     op = "split_mla_cache"
     fields = cache_fields(op, cache, layout, rope_dim, group_size, is_nope_first)
@@ -51,18 +60,34 @@ def split_mla_cache(
 
 
 def cache_fields(
-    op: str, cache: Tensor, layout: str, rope_dim: int, group_size: int, is_nope_first: bool
+    op: str,
+    cache: Tensor,
+    layout: str,
+    rope_dim: int | None,
+    group_size: int | None,
+    is_nope_first: bool | None,
 ) -> MLACacheViews:
     """The fields with an axis of KV heads. e8m0 scales are uint8."""
     if not isinstance(cache, Tensor):
         raise TypeError(f"{op}: the cache must be a tensor, got {type(cache).__name__}")
+    if layout not in _LAYOUTS:
+        raise ValueError(f"{op}: layout must be one of {_LAYOUTS}, got {layout!r}")
+    given = {"rope_dim": rope_dim, "group_size": group_size, "is_nope_first": is_nope_first}
+    missing = [name for name in _LEFT_OPEN.get(layout, ()) if given[name] is None]
+    if missing and cache.itemsize == 1:
+        raise ValueError(
+            f"{op}: a quantised cache does not record its format, so give the "
+            f"{', '.join(missing)} that it was written with, or its layout if that is not "
+            f"{layout!r}"
+        )
+    rope_dim = 64 if rope_dim is None else rope_dim
+    group_size = 64 if group_size is None else group_size
+    is_nope_first = True if is_nope_first is None else is_nope_first
     if cache.dim() not in (3, 4) or not 0 <= rope_dim < cache.shape[-1]:
         raise ValueError(
             f"{op}: the cache must have shape [pages, page_size, (kv_heads,) "
             f"latent_dim+rope_dim] with rope_dim={rope_dim}, got {list(cache.shape)}"
         )
-    if layout not in _LAYOUTS:
-        raise ValueError(f"{op}: layout must be one of {_LAYOUTS}, got {layout!r}")
     entries = cache if cache.dim() == 4 else cache.unsqueeze(2)
     if layout.startswith("flashmla"):
         return _flashmla_fields(op, entries, layout, rope_dim, group_size, is_nope_first)
@@ -72,8 +97,8 @@ def cache_fields(
     if layout == "concat":
         return MLACacheViews(latent, spare, None)
     if cache.dtype not in _E4M3:
-        if layout == "aiter_v4":
-            raise TypeError(f"{op}: an 'aiter_v4' cache must be e4m3, got {cache.dtype}")
+        if layout == "aiter_v4" or cache.itemsize == 1:
+            raise TypeError(f"{op}: a quantised {layout!r} cache must be e4m3, got {cache.dtype}")
         return MLACacheViews(latent, None, None)
     copies = 2 if layout == "aiter_v4" else 1  # of each scale
     if (

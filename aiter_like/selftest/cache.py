@@ -4,7 +4,7 @@ from typing import Any
 import torch
 
 import aiter_like
-from aiter_like.cases.cache import fused_arguments, run_and_check_fused
+from aiter_like.cases.cache import format_of, fused_arguments, run_and_check_fused
 from aiter_like.reference import cache as reference
 from aiter_like.selftest import Checks
 from aiter_like.testing import assert_same_bits
@@ -15,7 +15,7 @@ def _write_and_read(device: torch.device, **options: Any) -> None:
     a["slot_mapping"][5] = -1
     run_and_check_fused(a)
     inputs = a["kv_cache"], a["slot_mapping"]
-    found = aiter_like.dequantize_mla_cache(*inputs, dtype=torch.bfloat16)
+    found = aiter_like.dequantize_mla_cache(*inputs, **format_of(a), dtype=torch.bfloat16)
     assert_same_bits(found, reference.dequantize_mla_cache(*inputs, dtype=torch.bfloat16))
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 import aiter_like
 from aiter_like.bench.harness import Peer, Row, Workload
 from aiter_like.bench.timing import Work
-from aiter_like.cases.cache import Arguments, fused_arguments, run_and_check_fused
+from aiter_like.cases.cache import Arguments, format_of, fused_arguments, run_and_check_fused
 from aiter_like.reference import cache as reference
 from aiter_like.reference.common import cast, rms_norm, rotate
 from aiter_like.testing import assert_same_bits
@@ -59,7 +59,9 @@ def gather(tokens: int) -> Workload:
     a = fused_arguments("cuda", tokens=tokens, heads=1)
     aiter_like.fused_qk_norm_rope_group_quant_concat_and_cache_mla(**a)
     inputs = a["kv_cache"], a["slot_mapping"]
-    run = partial(aiter_like.dequantize_mla_cache, *inputs, out=torch.empty_like(a["kv_c"]))
+    run = partial(
+        aiter_like.dequantize_mla_cache, *inputs, **format_of(a), out=torch.empty_like(a["kv_c"])
+    )
     return Workload(
         run=run,
         check=lambda: assert_same_bits(run(), reference.dequantize_mla_cache(*inputs)),

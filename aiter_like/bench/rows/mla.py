@@ -37,7 +37,7 @@ def flashinfer_mla(a: Arguments, queries: int) -> Work:
 def _as_fused_fp8(a: Arguments) -> Arguments:
     """The same keys as the fused cache op writes them: fp8 entries, and the rotary key apart."""
     cache = a["ckv_cache"].new_empty((*a["ckv_cache"].shape[:2], 576))
-    views = aiter_like.split_mla_cache(cache)
+    views = aiter_like.split_mla_cache(cache, rope_dim=64, group_size=64, is_nope_first=True)
     views.ckv_cache.copy_(a["ckv_cache"])
     assert views.ckv_scale is not None
     views.ckv_scale.view(torch.uint8).copy_(a["ckv_scale"].view(torch.uint8))
