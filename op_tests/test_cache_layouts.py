@@ -1,12 +1,16 @@
 """The packed fp8 layouts, against caches that are put together byte by byte."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 import aiter_like
+from aiter_like.cases.quantize import flashmla_arguments
 from aiter_like.compat import flash_mla
+from aiter_like.ops.cache_layouts import PACKED, Field, PackedFormat
 from aiter_like.reference.common import group_dequantize, raw
-from aiter_like.testing import assert_same_bits
+from aiter_like.testing import assert_same_bits, relative_error
 
 OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 PAGES, PAGE_SIZE = 3, 6
@@ -113,6 +117,36 @@ def test_a_quantised_caches_format_is_never_guessed(device, dtype, layout, optio
     if layout != "concat":
         with pytest.raises(ValueError, match=f"^dequantize_mla_cache: .* give the {missing} that"):
             aiter_like.dequantize_mla_cache(cache, slots, layout, **options)
+
+
+@pytest.mark.parametrize("layout", PACKED)
+def test_the_manual_gives_each_packed_format_as_it_is_described(layout):
+    types = {OCP: "e4m3", torch.float32: "fp32", torch.bfloat16: "bf16", torch.uint8: "e8m0"}
+    names = {"ckv_cache": "latent", "kpe_cache": "rotary", "ckv_scale": "scales"}
+
+    def text(field):
+        if not field.name:
+            return f"{field.width} zero"
+        return f"{field.width // field.dtype.itemsize} {types[field.dtype]} {names[field.name]}"
+
+    blocks = " | ".join(", ".join(map(text, row)) for row in PACKED[layout].blocks)
+    manual = (Path(__file__).parents[1] / "docs/cache-writers.md").read_text()
+    assert f'| `"{layout}"` | {PACKED[layout].entry} | {blocks} |' in manual
+
+
+def test_a_description_alone_is_enough_to_write_and_read_a_format(device, monkeypatch):
+    rope, latent = Field("kpe_cache", 128, torch.bfloat16), Field("ckv_cache", 256, OCP)
+    described = PackedFormat([Field("ckv_scale", 32, torch.float32)], [rope, latent])
+    monkeypatch.setitem(PACKED, "flashmla_v4", described)
+    a = flashmla_arguments(device, "flashmla_v4")
+    a["kv_c"], a["k_pe"] = torch.randn(5, 320, device=device).bfloat16().split([256, 64], -1)
+    aiter_like.quantize_and_cache_mla(**a)
+    rows = aiter_like.dequantize_mla_cache(a["kv_cache"], a["slot_mapping"], "flashmla_v4")[:, 0]
+    assert relative_error(rows[:, :256], a["kv_c"]) < 0.04
+    assert_same_bits(rows[:, 256:], a["k_pe"])
+    page, row = divmod(int(a["slot_mapping"][0]), 16)
+    stored = a["kv_cache"][page].flatten()[16 * 32 + row * 384 :][:128]
+    assert_same_bits(stored.view(torch.bfloat16), a["k_pe"][0])
 
 
 def test_unaligned_flashmla_v4_pages_are_refused_by_name(device):

@@ -8,6 +8,7 @@ from torch import Tensor
 import aiter_like
 from aiter_like.cases.cache import Arguments
 from aiter_like.cases.paged import BF16, FP8, Device, shuffled_slots
+from aiter_like.ops.cache_layouts import PACKED
 from aiter_like.reference import quantize as reference
 from aiter_like.reference.common import group_dequantize, raw
 from aiter_like.reference.paged import slot_places
@@ -40,7 +41,7 @@ def flashmla_arguments(
     cache_dtype: torch.dtype = torch.uint8, **slot_options: Any,
 ) -> Arguments:  # fmt: skip
     slots, pages = shuffled_slots(device, tokens, page_size, **slot_options)
-    latent_dim, entry = (512, 656) if layout == "flashmla_v32" else (448, 584)
+    latent_dim, entry = PACKED[layout].latent_dim, PACKED[layout].entry
     return {
         "kv_c": uneven(device, dtype, tokens, latent_dim),
         "k_pe": uneven(device, dtype, tokens, 64),

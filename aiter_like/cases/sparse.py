@@ -7,6 +7,7 @@ from torch import Tensor
 
 import aiter_like
 from aiter_like.cases.mla import Arguments, assert_attention_matches, mla_arguments, spoil
+from aiter_like.ops.cache_layouts import PACKED
 from aiter_like.reference import sparse as reference
 from aiter_like.reference.common import raw
 
@@ -58,7 +59,7 @@ def as_extra(a: Arguments) -> aiter_like.ExtraKeys:
 
 def pack(a: Arguments, layout: Any) -> Tensor:
     """Moves the cache into one of FlashMLA's layouts, leaving views of it in `a`."""
-    entry = 656 if layout == "flashmla_v32" else 584
+    entry = PACKED[layout].entry
     packed: Tensor = a["ckv_cache"].new_empty((*a["ckv_cache"].shape[:2], 1, entry))
     for name, view in aiter_like.split_mla_cache(packed, layout)._asdict().items():
         raw(view).copy_(raw(a[name]))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from aiter_like.device import native_e4m3
 from aiter_like.jit.decorator import compile_ops
+from aiter_like.ops.cache_layouts import PACKED
 
 
 @compile_ops("quantize", mutates=("out", "scales"))
@@ -44,8 +45,11 @@ def dynamic_per_group_scaled_quant(
 
 @compile_ops("quantize", mutates=("kv_cache",))
 def _quantize_and_cache_mla(
-    kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, layout: str
-) -> None: ...
+    kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor,
+    ckv_block: int, ckv_offset: int, ckv_row: int, kpe_block: int, kpe_offset: int, kpe_row: int,
+    scale_block: int, scale_offset: int, scale_row: int, entry: int, latent_dim: int, rope_dim: int,
+    group_size: int, scale_bytes: int, scale_padding: int,
+) -> None: ...  # fmt: skip
 
 
 def quantize_and_cache_mla(
@@ -62,7 +66,10 @@ def quantize_and_cache_mla(
     kv_cache: [pages, page_size, (1,) 656 or 584], e4m3fn, int8 or uint8, each page contiguous.
     slot_mapping: [at most tokens]; further tokens are skipped.
     """
-    _quantize_and_cache_mla(kv_c, k_pe, kv_cache, slot_mapping, layout)
+    if layout not in PACKED:
+        known = " or ".join(map(repr, PACKED))
+        raise ValueError(f"quantize_and_cache_mla: layout must be {known}, got {layout!r}")
+    _quantize_and_cache_mla(kv_c, k_pe, kv_cache, slot_mapping, *PACKED[layout].for_writer)
 
 
 @compile_ops("quantize", mutates=("kv_cache",))

@@ -67,30 +67,34 @@ AL_EXPORT(dynamic_per_group_scaled_quant);
 
 // ---- Packed caches.
 
+// The numbers describe the format, and come from PackedFormat in ops/cache_layouts.py.
 void quantize_and_cache_mla(const Call& call, const TensorView& kv_c, const TensorView& k_pe,
                             const TensorView& kv_cache, const TensorView& slot_mapping,
-                            std::string_view layout) {
-  const bool is_v32 = layout == "flashmla_v32";
-  call.require(is_v32 || layout == "flashmla_v4",
-               "layout must be 'flashmla_v32' or 'flashmla_v4', got '", layout, "'");
-  const Dim latent_dim("latent_dim", is_v32 ? 512 : 448), rope_dim("rope_dim", 64);
-  check(kv_c).shape({any("tokens"), latent_dim}).dtype(k16Bit).dense_rows(kChunk);
+                            int64_t ckv_block, int64_t ckv_offset, int64_t ckv_row,
+                            int64_t kpe_block, int64_t kpe_offset, int64_t kpe_row,
+                            int64_t scale_block, int64_t scale_offset, int64_t scale_row,
+                            int64_t entry, int64_t latent_dim, int64_t rope_dim, int64_t group_size,
+                            int64_t scale_bytes, int64_t scale_padding) {
+  check(kv_c)
+      .shape({any("tokens"), Dim("latent_dim", latent_dim)})
+      .dtype(k16Bit)
+      .dense_rows(kChunk);
   const Dim tokens("tokens", kv_c.size(0));
-  check(k_pe).shape({tokens, rope_dim}).dtype_of(kv_c).dense_rows(kChunk);
+  check(k_pe).shape({tokens, Dim("rope_dim", rope_dim)}).dtype_of(kv_c).dense_rows(kChunk);
   check(kv_cache).dtype({kE4M3, kI8, kU8}).writable();
-  const PackedPages pages(kv_cache, Dim("entry", is_v32 ? 656 : 584));
+  const PackedPages pages(kv_cache, Dim("entry", entry));
+  const int log2_group = log2_group_size(call, "the layout's group size", group_size, latent_dim);
   const GroupQuantParams p{
       .input = strided<1>(kv_c),
-      .codes = {pages.field(0, is_v32 ? 656 : 576, kE4M3)},
-      .scales =
-          is_v32 ? pages.scales(512, 656, kF32) : pages.scales(pages.page_size() * 576, 8, kE8M0),
+      .codes = {pages.field(ckv_block, ckv_offset, ckv_row, kE4M3)},
+      .scales = pages.scales(scale_block, scale_offset, scale_row, scale_bytes == 4 ? kF32 : kE8M0),
       .tail = strided<1>(k_pe),
-      .tail_out = is_v32 ? pages.field(528, 656, kBF16) : pages.field(448, 576, kBF16),
+      .tail_out = pages.field(kpe_block, kpe_offset, kpe_row, kBF16),
       .paged = leading_slots(call, slot_mapping, kv_cache, tokens),
       .tail_width = int(rope_dim),
-      .padded_groups = is_v32 ? 0 : 8,
+      .padded_groups = int(latent_dim / group_size + scale_padding),
   };
-  launch_group_quant(call, p, slot_mapping.size(0), latent_dim, is_v32 ? 7 : 6, 448 * 1e-4f, true);
+  launch_group_quant(call, p, slot_mapping.size(0), latent_dim, log2_group, 448 * 1e-4f, true);
 }
 AL_EXPORT(quantize_and_cache_mla);
 

@@ -25,13 +25,15 @@ class PackedPages {
 
   int64_t page_size() const { return cache_.size(1); }
 
-  // The field that starts `offset` bytes into each page, and has rows `row_bytes` apart.
-  Strided<2> field(int64_t offset, int64_t row_bytes, DType dtype) const {
-    return {cache_.data ? cache_.data + offset : nullptr, {cache_.stride(0), row_bytes}, dtype};
+  // A page is a list of blocks, each with a row for every token. This is the field `offset` bytes
+  // into the rows of a block, when the blocks before that take `block` bytes a token.
+  Strided<2> field(int64_t block, int64_t offset, int64_t row_bytes, DType dtype) const {
+    char* const data = cache_.data ? cache_.data + block * page_size() + offset : nullptr;
+    return {data, {cache_.stride(0), row_bytes}, dtype};
   }
 
-  Strided<3> scales(int64_t offset, int64_t row_bytes, DType dtype) const {
-    return {field(offset, row_bytes, dtype).data,
+  Strided<3> scales(int64_t block, int64_t offset, int64_t row_bytes, DType dtype) const {
+    return {field(block, offset, row_bytes, dtype).data,
             {cache_.stride(0), row_bytes, dtype == DType::kF32 ? 4 : 1},
             dtype};
   }
@@ -47,8 +49,8 @@ struct IndexerCache {
 
   IndexerCache(const TensorView& cache, int64_t width, int64_t groups, bool preshuffle)
       : pages(cache, Dim("head_dim+4*groups", width + 4 * groups)),
-        codes{pages.field(0, width, cache.dtype), preshuffle},
-        scales(pages.scales(pages.page_size() * width, 4 * groups, DType::kF32)) {
+        codes{pages.field(0, 0, width, cache.dtype), preshuffle},
+        scales(pages.scales(width, 0, 4 * groups, DType::kF32)) {
     check(cache).require(!preshuffle || pages.page_size() % kCodeRun == 0,
                          "have a page size that is a multiple of 16 with preshuffle, got ",
                          pages.page_size());
