@@ -241,7 +241,7 @@ def test_aiters_schedule_refuses_what_would_change_the_result():
     schedule = [torch.empty(size, dtype=dtype) for size, dtype in sizes]
     arguments = indptr, indptr, indptr[1:], 16, 1, True, *schedule
     aiter_mla.get_mla_metadata_v1(*arguments, kv_granularity=32, dtype_q=torch.bfloat16)
-    for name, value in {"topk": 8, "is_cp_round_robin": True, "mla_version": 1}.items():
+    for name, value in {"topk": 8, "is_cp_round_robin": True}.items():
         with pytest.raises(NotImplementedError, match=f"{name} is not supported"):
             aiter_mla.get_mla_metadata_v1(*arguments, **{name: value})
     with pytest.raises(NotImplementedError, match="topk is not supported"):

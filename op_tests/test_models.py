@@ -278,12 +278,34 @@ def test_the_back_end_refuses_what_it_cannot_do(device):
         model(ids, output_attentions=True)
     with pytest.raises(ValueError, match="attention_mask must be bool"):
         model(ids, attention_mask=torch.zeros(1, 1, 3, 3, device=device))
+    with pytest.raises(ValueError, match=r"must be bool .*keys=3\], got torch.bool \[1, 1, 3, 4\]"):
+        model(ids, attention_mask=torch.ones(1, 1, 3, 4, dtype=torch.bool, device=device))
+    with pytest.raises(NotImplementedError, match="LlamaAttention: key_blocks is not supported"):
+        model(ids, key_blocks=ids)
+    with pytest.raises(NotImplementedError, match="cu_seq_lens_q is not supported"):
+        model(ids, cu_seq_lens_q=ids.new_tensor([0, 1, 3]))
     with pytest.raises(TypeError, match=r"paged_attention: q must have dtype .*float32"):
         cast_weights(model, torch.float32)(ids)
     with torch.enable_grad(), pytest.raises(NotImplementedError, match="no backward pass"):
         model(ids).logits.sum().backward()
     with pytest.raises(NotImplementedError, match="dropout is not supported"):
         model.train()(ids)
+
+
+def test_a_checkpoint_with_its_own_attention_is_refused(tmp_path):
+    config = AutoConfig.for_model("bloom", vocab_size=200, n_layer=1)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    with pytest.raises(NotImplementedError, match="BloomForCausalLM computes attention itself"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="aiter_like")
+
+
+def test_one_set_of_queries_serves_a_batch_of_keys(device):
+    q = torch.randn(1, 4, 3, 64, device=device).bfloat16()
+    k, v = torch.randn(2, 2, 4, 9, 64, device=device).bfloat16()
+    attention = transformers.AttentionInterface()["aiter_like"]
+    out, _ = attention(torch.nn.Identity(), q, k, v, None, is_causal=False)
+    expected = (q.float() @ k.float().mT / 8).softmax(-1) @ v.float()
+    assert relative_error(out, expected.transpose(1, 2)) < 2**-7
 
 
 # ---- examples/deepseek_mla.py

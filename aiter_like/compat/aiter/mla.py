@@ -24,7 +24,7 @@ def get_mla_metadata_v1(
     reduce_partial_map: Tensor, page_size: int = 1, kv_granularity: int = 16,
     max_seqlen_qo: int = -1, uni_seqlen_qo: int = -1, fast_mode: bool = True, topk: int = -1,
     max_split_per_batch: int = -1, intra_batch_mode: bool = False, is_cp_round_robin: bool = False,
-    mla_version: int = 0, dtype_q_nope: object = None, dtype_q_rope: object = None,
+    mla_version: object = None, dtype_q_nope: object = None, dtype_q_rope: object = None,
     dtype_kv_nope: object = None, dtype_kv_rope: object = None, dtype_q: object = None,
     dtype_kv: object = None,
 ) -> None:  # fmt: skip
@@ -32,7 +32,7 @@ def get_mla_metadata_v1(
     reach that call only through the schedule, and change its result, is refused."""
     refuse_unless_default(
         "get_mla_metadata_v1", num_heads_k=(num_heads_k, 1), topk=(topk, -1),
-        is_cp_round_robin=(is_cp_round_robin, False), mla_version=(mla_version, 0),
+        is_cp_round_robin=(is_cp_round_robin, False),
     )  # fmt: skip
 
 
