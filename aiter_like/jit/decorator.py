@@ -9,24 +9,40 @@ from pathlib import Path
 from typing import Any, ParamSpec, get_type_hints
 
 import torch
-from torch.compiler import is_compiling
+from torch._C import _len_torch_dispatch_stack
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from aiter_like import _env
 from aiter_like.device import best_device
+from aiter_like.jit import faults
 from aiter_like.jit.catalog import declare
+from aiter_like.jit.gradients import trace_writes
 from aiter_like.jit.loader import load
 from aiter_like.jit.recipe import Recipe
 from aiter_like.jit.target import target_for
+from aiter_like.jit.views import tensors_in, write_through_bases
 
 P = ParamSpec("P")
 
 _library = torch.library.Library("aiter_like", "DEF")
+
+Pairs = Sequence[tuple[str, str]]
+
+_ADD_IN_PLACE = [(a, b) for a in ("out", "residual_out") for b in ("input", "residual_in")]
+_IN_PLACE: dict[str, Pairs] = {"add_rmsnorm": _ADD_IN_PLACE, "rmsnorm_dynamic_quant": _ADD_IN_PLACE}
+_MAY_OVERLAP: dict[str, Pairs] = {
+    "fused_qk_norm_rope_group_quant_concat_and_cache_mla": [("k_pe_cache", "kv_cache")],
+    "moe_a2a_sanitize_expert_ids": [("expert_ids", "workspace")],
+}
 
 
 def compile_ops(
     family: str,
     *,
     mutates: Sequence[str],
+    in_place: Pairs = (),
+    may_overlap: Pairs = (),
     function: str | None = None,
     defines: Sequence[str] = (),
     source_dir: str | os.PathLike[str] | None = None,
@@ -39,7 +55,9 @@ def compile_ops(
     how `torch.compile` sees it. Errors use the stub's name and its parameters' names.
 
     family: which sources to build: bind/<family>.cpp, and cuda/<family>.cu or hip/<family>.hip.
-    mutates: the parameters that the op writes.
+    mutates: the parameters that the op writes. One that overlaps another argument is refused.
+    in_place: pairs of parameters, such as `("out", "input")`, that may be the very same view.
+    may_overlap: pairs that may share memory in any way, as far as the binding allows.
     function: the exported C++ function, if several stubs share one.
     defines: macros, `NAME` or `NAME=value`, that make a separate variant of the module. A variant
         is never built on import.
@@ -63,10 +81,17 @@ def compile_ops(
             raise TypeError(f"compile_ops: {op} must take a Tensor and be annotated `-> None`")
         natives: dict[object, Callable[..., None]] = {}  # by device
         count = len(names)
+        same, free = _IN_PLACE.get(op, in_place), _MAY_OVERLAP.get(op, may_overlap)
+        if unknown := set(mutates).union(*same, *free).difference(names):
+            raise ValueError(f"compile_ops: {op} has no parameter {min(unknown)!r}")
+        written = [names.index(name) for name in mutates]
 
         def native_for(device: torch.device) -> Callable[..., None]:
             module = load(Recipe(family, target_for(device), tuple(defines), root))
-            return natives.setdefault(device, module.bind(function or op, op, names))
+            native = module.bind(function or op, op, names, mutates, same, free)
+            if device.type == "cuda":
+                faults.gpus.add(device)
+            return natives.setdefault(device, native)
 
         def eager(*args: Any, **kwargs: Any) -> None:
             if kwargs or len(args) != count:
@@ -83,12 +108,20 @@ def compile_ops(
         _library.define(name + torch.library.infer_schema(stub, mutates_args=tuple(mutates)))
         _library.impl(name, eager, "CompositeExplicitAutograd")
         _library.impl(name, lambda *args, **kwargs: None, "Meta")
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # see `record_writes`
         traced = getattr(torch.ops.aiter_like, name).default
+        write_through_bases(_library, traced, eager)
 
         @functools.wraps(stub)
         def call(*args: P.args, **kwargs: P.kwargs) -> None:
             # The dispatcher costs several microseconds, so only a trace goes through it.
-            if is_compiling():
+            if is_compiling() or _len_torch_dispatch_stack() or is_in_torch_dispatch_mode():
+                if is_dynamo_compiling():
+                    from aiter_like.jit.dynamo import comptime, request_finish
+
+                    comptime(request_finish)
+                values = [*args, *[kwargs.get(name) for name in names[len(args) :]]]
+                trace_writes(op, tensors_in([values[i] for i in written]), tensors_in(values))
                 traced(*args, **kwargs)
             elif kwargs or len(args) != count:
                 eager(*args, **kwargs)

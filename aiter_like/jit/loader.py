@@ -1,24 +1,22 @@
-"""Loads each native module once, and owns the fault word that all of them share."""
+"""Loads each native module once."""
 
 import ctypes
 import importlib.util
-import mmap
 from pathlib import Path
 from types import ModuleType
 
 import torch
 
 from aiter_like import _env
+from aiter_like.jit import faults
 from aiter_like.jit.build import build
 from aiter_like.jit.catalog import find_built
+from aiter_like.jit.faults import synchronize as synchronize
+from aiter_like.jit.gradients import record_writes
 from aiter_like.jit.recipe import Recipe
 from aiter_like.jit.toolchain import BuildError, Toolchain
 
 _modules: dict[Recipe, ModuleType] = {}
-
-# A page of its own, since GPU runtimes pin and map whole pages. Private, so a fork gets its own.
-_fault_page = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-_fault_word = ctypes.c_uint64.from_buffer(_fault_page)
 
 
 def import_file(path: Path) -> ModuleType:
@@ -28,7 +26,8 @@ def import_file(path: Path) -> ModuleType:
     assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    module.initialize(torch.Tensor, ctypes.addressof(_fault_word))
+    module.initialize(torch, faults, record_writes)
+    faults.take = module.take_fault
     return module
 
 
@@ -51,16 +50,3 @@ def _build_if_allowed(recipe: Recipe) -> Path:
             f"and AITER_LIKE_DISABLE_JIT is set: see `aiter-like prebuild --arch {recipe.target}`"
         )
     return build(recipe)
-
-
-def synchronize(device: torch.device | str | int | None = None) -> None:
-    """Waits for a GPU's work (default: the current one), then raises any fault a kernel reported.
-
-    A kernel that meets an index past its table skips that token and leaves a note. The note
-    becomes an `IndexError` here or in the next op call, whichever comes first, and only once.
-    """
-    is_cpu = not isinstance(device, int | None) and torch.device(device).type == "cpu"
-    if torch.cuda.is_initialized() and not is_cpu:
-        torch.cuda.synchronize(device)
-    if _fault_word.value:
-        next(iter(_modules.values())).raise_pending_fault()

@@ -5,9 +5,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aiter_like.jit.decorator import compile_ops
+from aiter_like.jit.gradients import trace_writes
 
 
-@compile_ops("merge", mutates=("out", "lse"))
+@compile_ops("merge", mutates=("out", "lse"), in_place=[("out", "out_a"), ("out", "out_b")])
 def _merge_attention(
     out_a: Tensor,
     lse_a: Tensor,
@@ -81,4 +82,6 @@ def merge_attention_across_ranks(
     gathered = message.new_empty((ranks, *message.shape))
     dist.all_gather_into_tensor(gathered.flatten(), message.flatten(), group)
     outs, lses = gathered[..., :-4].view(out.dtype), gathered[..., -4].view(torch.float32)
-    return merge_many(outs, lses, sinks=sinks)
+    merged = merge_many(outs, lses, sinks=sinks)
+    trace_writes("merge_attention_across_ranks", merged, [out, lse])  # autograd lost them as words
+    return merged

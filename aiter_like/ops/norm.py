@@ -10,12 +10,14 @@ from torch import Tensor
 
 from aiter_like.jit.decorator import compile_ops
 
+_IN_PLACE = [("out", "input")]
 
-@compile_ops("norm", mutates=("out",))
+
+@compile_ops("norm", mutates=("out",), in_place=_IN_PLACE)
 def _rmsnorm(input: Tensor, weight: Tensor, out: Tensor, eps: float, is_gemma: bool) -> None: ...
 
 
-@compile_ops("norm", mutates=("out",), function="rmsnorm")
+@compile_ops("norm", mutates=("out",), in_place=_IN_PLACE, function="rmsnorm")
 def _gemma_rmsnorm(
     input: Tensor, weight: Tensor, out: Tensor, eps: float, is_gemma: bool
 ) -> None: ...
@@ -47,7 +49,7 @@ def _fused_add_rmsnorm_quant(
 ) -> None: ...  # fmt: skip
 
 
-@compile_ops("norm", mutates=("out",))
+@compile_ops("norm", mutates=("out",), in_place=_IN_PLACE)
 def _layernorm(input: Tensor, gemma: Tensor, beta: Tensor, out: Tensor, eps: float) -> None: ...
 
 

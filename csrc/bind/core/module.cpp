@@ -4,7 +4,11 @@
 #include <ATen/dlpack.h>  // the plain DLPack header, which torch ships
 #include <pybind11/pybind11.h>
 
+#include <bitset>
+#include <utility>
+
 #include "host/call.h"
+#include "host/overlap.h"
 #include "host/runtime.h"
 
 namespace py = pybind11;
@@ -15,7 +19,18 @@ namespace {
 // Set once, by `initialize`.
 PyTypeObject* tensor_type;
 const DLPackExchangeAPI* dlpack;
-uint64_t* fault_word;  // one for the whole process
+std::span<uint64_t> fault_words;  // see jit/faults.py
+int graphs_word;
+py::handle faults, record_writes;
+py::handle is_grad_enabled, any_requires_grad, increment_version, is_jit_tracing, is_capturing;
+
+// Calls a function on every op's path, where pybind11's packing of arguments would be felt.
+bool ask(py::handle function, py::handle arguments = py::tuple()) {
+  const auto answer =
+      py::reinterpret_steal<py::object>(PyObject_Call(function.ptr(), arguments.ptr(), nullptr));
+  if (!answer) throw py::error_already_set();
+  return answer.ptr() == Py_True;
+}
 
 DType to_dtype(DLDataType type) {
   if (type.lanes != 1) return DType::kOther;
@@ -46,6 +61,21 @@ bool is_gpu(DLDevice device) {
 std::string device_text(DLDevice device) {
   return is_gpu(device) ? concat("cuda:", device.device_id) : "cpu";
 }
+
+// One of a call's tensors, and the bytes from its first to its last.
+struct Operand {
+  PyObject* object;
+  const TensorView* view;
+  size_t parameter;
+  const char *begin, *end;
+
+  Operand(PyObject* object, const TensorView& t, size_t parameter)
+      : object(object), view(&t), parameter(parameter), begin(t.data) {
+    int64_t last = 0;
+    for (int axis = 0; axis < t.rank; ++axis) last += (t.shape[axis] - 1) * t.strides[axis];
+    end = begin + (t.numel() ? (last + 1) * t.item_bytes : 0);
+  }
+};
 
 // Reads one call's arguments, and holds them all to the first tensor's device.
 class Reader {
@@ -184,32 +214,123 @@ class DeviceGuard {
   int previous_, device_;
 };
 
-void raise_pending_fault() {
-  if (__atomic_load_n(fault_word, __ATOMIC_RELAXED) == 0) return;
-  const uint64_t word = __atomic_exchange_n(fault_word, 0, __ATOMIC_RELAXED);
+py::object take_fault(size_t index) {
+  const uint64_t word = __atomic_exchange_n(&fault_words[index], 0, __ATOMIC_RELAXED);
+  if (!word) return py::none();
   const auto& site = *reinterpret_cast<const FaultSite*>(word % (1ull << Fault::kDetailShift));
-  py::set_error(site.kind == FaultSite::kIndexError ? PyExc_IndexError : PyExc_TimeoutError,
-                py::str(site.message).format(word >> Fault::kDetailShift));
-  throw py::error_already_set();
+  const py::handle type =
+      site.kind == FaultSite::kIndexError ? PyExc_IndexError : PyExc_TimeoutError;
+  return type(py::str(site.message).format(word >> Fault::kDetailShift));
 }
+
+bool holds_fault(int word) { return __atomic_load_n(&fault_words[word], __ATOMIC_RELAXED); }
+
+// What jit/faults.py knows of the calling thread. A thread that Python did not start is a new one
+// to Python each time it enters.
+struct Caller {
+  uint64_t thread = 0;
+  int word;
+  bool has_captured;
+
+  static Caller& current() {
+    static thread_local Caller caller;
+    const uint64_t thread = PyThreadState_GetID(PyThreadState_Get());
+    if (caller.thread != thread) caller = {thread, faults.attr("own_word")().cast<int>(), false};
+    return caller;
+  }
+
+  // The word for kernels launched now. The default stream, which is null, is never captured.
+  int word_for(void* stream) {
+    if (!stream || !ask(is_capturing)) return word;
+    if (!std::exchange(has_captured, true)) faults.attr("note_capture")();
+    return graphs_word;
+  }
+};
 
 // An exported function under the names that one Python stub gives it.
 struct BoundOp {
+  using Set = std::bitset<Export::kMaxParameters>;
+
   Export function;
   std::string op;
   std::vector<std::string> names;
+  Set written;
+  Set in_place[Export::kMaxParameters], may_overlap[Export::kMaxParameters];  // each one's partners
 
-  void operator()(std::span<PyObject* const> objects) const {
-    raise_pending_fault();
+  std::vector<Operand> read(Reader& reader, std::span<PyObject* const> objects,
+                            Argument* arguments) const {
     if (objects.size() != names.size()) {
       throw TypeError(concat(op, " takes ", int(names.size()), " arguments"));
     }
+    std::vector<Operand> operands;
+    operands.reserve(names.size());
+    for (size_t i = 0; i < names.size(); ++i) {
+      Argument& argument = arguments[i];
+      reader.read(objects[i], names[i].c_str(), function.parameters[i], argument);
+      if (argument.present && function.parameters[i].kind == Parameter::kTensor) {
+        operands.emplace_back(objects[i], argument.tensor, i);
+      }
+      for (size_t item = 0; item < argument.tensors.size(); ++item) {
+        operands.emplace_back(PySequence_Fast_GET_ITEM(objects[i], item), argument.tensors[item],
+                              i);
+      }
+    }
+    return operands;
+  }
+
+  void refuse_overlaps(std::span<const Operand> operands) const {
+    for (const Operand& a : operands) {
+      if (!written[a.parameter]) continue;
+      for (const Operand& b : operands) {
+        if (a.end <= b.begin || b.end <= a.begin || (written[b.parameter] && &b >= &a)) continue;
+        const bool may_be_same = in_place[a.parameter][b.parameter];
+        if (may_overlap[a.parameter][b.parameter]) continue;
+        if ((may_be_same && is_same_view(*a.view, *b.view)) || !overlap(*a.view, *b.view)) continue;
+        check(*a.view).require(false, "not overlap ", b.view->name,
+                               may_be_same ? " unless it is the very same view" : "",
+                               ", since it is written, but they share memory");
+      }
+    }
+  }
+
+  py::tuple tuple_of(std::span<const Operand> operands, Set parameters) const {
+    size_t count = 0;
+    for (const Operand& operand : operands) count += parameters[operand.parameter];
+    py::tuple tuple(count);
+    count = 0;
+    for (const Operand& operand : operands) {
+      if (parameters[operand.parameter]) {
+        PyTuple_SET_ITEM(tuple.ptr(), count++, Py_NewRef(operand.object));
+      }
+    }
+    return tuple;
+  }
+
+  void operator()(std::span<PyObject* const> objects) const {
+    Caller& caller = Caller::current();
+    if (holds_fault(caller.word) || holds_fault(graphs_word)) faults.attr("raise_before")(op);
+    if (ask(is_jit_tracing)) {
+      throw std::runtime_error(
+          concat(op, ": torch.jit.trace cannot record it; use torch.compile or torch.export"));
+    }
     Argument arguments[Export::kMaxParameters];
     Reader reader(op.c_str());
-    for (size_t i = 0; i < names.size(); ++i) {
-      reader.read(objects[i], names[i].c_str(), function.parameters[i], arguments[i]);
-    }
+    const std::vector<Operand> operands = read(reader, objects, arguments);
+    refuse_overlaps(operands);
 
+    const py::tuple outputs = tuple_of(operands, written);
+    if (ask(is_grad_enabled)) {
+      const py::tuple tensors = tuple_of(operands, ~Set());
+      if (ask(any_requires_grad, tensors)) record_writes(op, outputs, tensors);
+    }
+    launch(reader, arguments, caller);
+    if (!py::reinterpret_steal<py::object>(
+            PyObject_CallOneArg(increment_version.ptr(), outputs.ptr()))) {
+      throw py::error_already_set();
+    }
+  }
+
+  void launch(const Reader& reader, const Argument* arguments, Caller& caller) const {
     const auto [type, device] = reader.device();
     if (device >= runtime::kMaxDevices) runtime::fail("use the GPU", "its index is 64 or more");
     const DeviceGuard guard(device);
@@ -219,18 +340,18 @@ struct BoundOp {
     }
     static struct {
       int compute_units;
-      void* fault_word;
+      void* fault_words;
     } devices[runtime::kMaxDevices];
     auto& facts = devices[device];
-    if (!facts.fault_word) {
+    if (!facts.fault_words) {
       facts = {runtime::compute_units(device),
-               runtime::map_host_memory(fault_word, sizeof *fault_word)};
+               runtime::map_host_memory(fault_words.data(), fault_words.size_bytes())};
     }
+    uint64_t* word = static_cast<uint64_t*>(facts.fault_words) + caller.word_for(stream);
 
     TorchScratch scratch(reader.device());
     const py::gil_scoped_release release;
-    function.invoke(Call(op.c_str(), {stream, device, facts.compute_units},
-                         static_cast<uint64_t*>(facts.fault_word), scratch),
+    function.invoke(Call(op.c_str(), {stream, device, facts.compute_units}, word, scratch),
                     arguments);
   }
 };
@@ -264,7 +385,9 @@ PyObject* call_bound_op(PyObject* capsule, PyObject* const* objects, Py_ssize_t 
   return nullptr;
 }
 
-py::object bind(const std::string& function, const std::string& op, const py::list& names) {
+py::object bind(const std::string& function, const std::string& op, const py::list& names,
+                const py::iterable& written, const py::iterable& in_place,
+                const py::iterable& may_overlap) {
   for (const Export& candidate : exports()) {
     if (candidate.name != function) continue;
     if (candidate.parameters.size() != names.size()) {
@@ -273,19 +396,40 @@ py::object bind(const std::string& function, const std::string& op, const py::li
     }
     auto* bound = new BoundOp{candidate, op, {}};  // never freed: fault sites point into it
     for (py::handle name : names) bound->names.push_back(name.cast<std::string>());
+    const auto index = [&](py::handle name) { return names.attr("index")(name).cast<size_t>(); };
+    const auto join = [&](const py::iterable& pairs, BoundOp::Set* partners) {
+      for (py::handle pair : pairs) {
+        const size_t a = index(pair[py::int_(0)]), b = index(pair[py::int_(1)]);
+        partners[a][b] = partners[b][a] = true;
+      }
+    };
+    for (py::handle name : written) bound->written[index(name)] = true;
+    join(in_place, bound->in_place);
+    join(may_overlap, bound->may_overlap);
     static PyMethodDef method{"op", reinterpret_cast<PyCFunction>(call_bound_op), METH_FASTCALL};
     return py::reinterpret_steal<py::object>(PyCFunction_New(&method, py::capsule(bound).ptr()));
   }
   throw ValueError(concat(op, ": the module has no AL_EXPORT(", function, ")"));
 }
 
-void initialize(const py::type& tensor, uintptr_t fault_address) {
+void initialize(py::handle torch, py::handle faults_module, py::handle record) {
+  const py::object tensor = torch.attr("Tensor"), core = torch.attr("_C");
   dlpack = tensor.attr("__dlpack_c_exchange_api__").cast<py::capsule>();
   if (dlpack->header.version.major != DLPACK_MAJOR_VERSION) {
     runtime::fail("load its module", "torch has another major version of DLPack; clear the cache");
   }
   tensor_type = reinterpret_cast<PyTypeObject*>(tensor.ptr());
-  fault_word = reinterpret_cast<uint64_t*>(fault_address);
+  faults = faults_module.inc_ref();
+  record_writes = record.inc_ref();
+  const py::buffer_info words = faults.attr("words").cast<py::buffer>().request(true);
+  fault_words = {static_cast<uint64_t*>(words.ptr), size_t(words.size)};
+  graphs_word = faults.attr("GRAPHS").cast<int>();
+  const auto keep = [](py::object function) { return function.release(); };
+  is_grad_enabled = keep(core.attr("is_grad_enabled"));
+  any_requires_grad = keep(core.attr("_any_requires_grad"));
+  increment_version = keep(core.attr("_increment_version"));
+  is_jit_tracing = keep(core.attr("_is_tracing"));
+  is_capturing = keep(torch.attr("cuda").attr("graphs").attr("_cuda_isCurrentStreamCapturing"));
 }
 
 }  // namespace
@@ -294,6 +438,8 @@ void initialize(const py::type& tensor, uintptr_t fault_address) {
 PYBIND11_MODULE(native, module) {
   py::register_local_exception_translator(aiter_like::translate);
   module.def("initialize", aiter_like::initialize);
-  module.def("bind", aiter_like::bind);
-  module.def("raise_pending_fault", aiter_like::raise_pending_fault);
+  module.def("bind", aiter_like::bind, py::arg("function"), py::arg("op"), py::arg("names"),
+             py::arg("written") = py::tuple(), py::arg("in_place") = py::tuple(),
+             py::arg("may_overlap") = py::tuple());
+  module.def("take_fault", aiter_like::take_fault);
 }
