@@ -286,7 +286,7 @@ def test_the_back_end_refuses_what_it_cannot_do(device):
         model(ids, cu_seq_lens_q=ids.new_tensor([0, 1, 3]))
     with pytest.raises(TypeError, match=r"paged_attention: q must have dtype .*float32"):
         cast_weights(model, torch.float32)(ids)
-    with torch.enable_grad(), pytest.raises(NotImplementedError, match="no backward pass"):
+    with torch.enable_grad(), pytest.raises(RuntimeError, match="no backward pass"):
         model(ids).logits.sum().backward()
     with pytest.raises(NotImplementedError, match="dropout is not supported"):
         model.train()(ids)

@@ -7,7 +7,7 @@ that would read those masks otherwise is refused when it is built.
 
 import re
 import sys
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,24 +24,12 @@ _OP = f'attn_implementation="{_NAME}"'
 # Any further one may change the result, and is refused.
 _HARMLESS = frozenset({
     "cache_position", "cu_seq_lens_k", "deterministic", "encoder_attention_mask",
-    "encoder_hidden_states", "image_sizes", "input_ids", "interpolate_pos_encoding", "labels",
-    "logits_to_keep", "max_length_k", "max_length_q", "mm_token_type_ids", "num_items_in_batch",
-    "output_hidden_states", "output_router_logits", "past_key_values", "position_embeddings",
-    "position_ids", "return_dict", "seq_idx", "shift_labels", "sliding_window", "token_type_ids",
-    "use_cache",
+    "encoder_hidden_states", "grid_thw", "image_sizes", "input_ids", "interpolate_pos_encoding",
+    "labels", "logits_to_keep", "max_length_k", "max_length_q", "mm_token_type_ids",
+    "num_items_in_batch", "output_hidden_states", "output_router_logits", "past_key_values",
+    "position_embeddings", "position_ids", "return_dict", "seq_idx", "shift_labels",
+    "sliding_window", "token_type_ids", "use_cache",
 })  # fmt: skip
-
-
-class _WithoutGradient(torch.autograd.Function):
-    """Ties an output to its inputs, so that a backward pass fails instead of skipping them."""
-
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, *inputs: Tensor) -> Tensor:
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise NotImplementedError(f"{_OP} is for inference, and has no backward pass")
 
 
 def _flat_mask(op: str, mask: Tensor, batch: int, queries: int, keys: int) -> Tensor:
@@ -102,8 +90,6 @@ def _attention(
         logits_soft_cap=softcap,
         sinks=None if s_aux is None else s_aux.float(),
     )
-    if torch.is_grad_enabled():
-        out = _WithoutGradient.apply(out, query, key, value)
     return out.unflatten(0, (batch, queries)), None
 
 
@@ -149,6 +135,6 @@ def _check(
     return _transformers_check(self, requested_attention, *args, **kwargs)
 
 
-PreTrainedModel.get_correct_attn_implementation = _check  # type: ignore[method-assign]
+PreTrainedModel.get_correct_attn_implementation = _check
 AttentionInterface.register(_NAME, _attention)
 AttentionMaskInterface.register(_NAME, _mask)

@@ -54,6 +54,13 @@ def _alibi_slopes(heads: int, device: torch.device) -> Tensor:
     return torch.exp2(torch.where(head < whole, head + 1, head - whole + 0.5) * (-8 / whole))
 
 
+def scaled(lse: Tensor, factor: float, out: Tensor | None) -> Tensor:
+    """torch's `out=` saves a kernel, but refuses tensors that autograd follows."""
+    if out is not None and (lse.requires_grad or out.requires_grad):
+        return out.copy_(lse * factor)
+    return torch.mul(lse, factor, out=out)
+
+
 def attend(
     op: str, attention: Callable[..., Any], q: Tensor, scoring: Scoring, *, q_scale: Scale = None,
     k_scale: Scale = None, lse: Tensor | None = None, return_lse: bool, **arguments: Any,
@@ -90,7 +97,7 @@ def attend(
         qo_indptr, kv_lens = arguments["qo_indptr"], arguments.get("kv_lens")
         lead = (arguments["kv_indptr"].diff() if kv_lens is None else kv_lens) - qo_indptr.diff()
         natural += lead[request_of_each_token(qo_indptr, len(q)), None] * arguments["alibi_slopes"]
-    lse = torch.mul(natural, 1 / math.log(2), out=lse)
+    lse = scaled(natural, 1 / math.log(2), lse)
     return (out, lse) if return_lse else out
 
 

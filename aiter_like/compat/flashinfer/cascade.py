@@ -2,9 +2,9 @@
 
 import math
 
-import torch
 from torch import Tensor
 
+from aiter_like.compat.flashinfer._attention import scaled
 from aiter_like.compat.flashinfer._masks import as_bool
 from aiter_like.ops.merge import merge_attention, merge_many
 from aiter_like.ops.plan import require_tensors
@@ -24,7 +24,7 @@ def merge_state_in_place(
 ) -> None:
     """Rows where `mask` is False stay as they are."""
     if mask is None:
-        torch.div(merge_attention(v, s * _LN2, v_other, s_other * _LN2, out=v)[1], _LN2, out=s)
+        scaled(merge_attention(v, s * _LN2, v_other, s_other * _LN2, out=v)[1], 1 / _LN2, s)
         return
     if mask.shape != v.shape[:1]:
         raise ValueError(
@@ -32,8 +32,8 @@ def merge_state_in_place(
         )
     mask = as_bool("merge_state_in_place", "mask", mask)
     merged_v, merged_s = merge_state(v, s, v_other, s_other)
-    torch.where(mask[:, None, None], merged_v, v, out=v)
-    torch.where(mask[:, None], merged_s, s, out=s)
+    v.copy_(merged_v.where(mask[:, None, None], v))
+    s.copy_(merged_s.where(mask[:, None], s))
 
 
 def merge_states(v: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from aiter_like.compat._unsupported import refuse_unless_default
-from aiter_like.compat.flashinfer._attention import require_planned_tokens
+from aiter_like.compat.flashinfer._attention import require_planned_tokens, scaled
 from aiter_like.ops.mla import mla_attention
 
 __all__ = ["BatchMLAPagedAttentionWrapper"]
@@ -133,5 +133,5 @@ class BatchMLAPagedAttentionWrapper:
         )  # fmt: skip
         if not needs_lse:
             return result
-        lse = torch.mul(result[1], 1 if return_lse_base_on_e else 1 / math.log(2), out=lse)
+        lse = scaled(result[1], 1 if return_lse_base_on_e else 1 / math.log(2), lse)
         return (result[0], lse) if return_lse else result[0]
