@@ -22,18 +22,12 @@ def test_the_module_exports_an_allocator_for_torch(device):
 
 
 @pytest.mark.gpu
-def test_peer_memory_is_apart_from_torchs_own_and_is_given_back(device):
-    def pools_at(address):
-        segments = torch.cuda.memory_snapshot()
-        return [s["segment_pool_id"] for s in segments if s["address"] == address]
-
+def test_peer_memory_is_apart_from_torchs_own_and_is_reused(device):
     memory = peer_memory(32 << 20, device).fill_(3)
     address = memory.data_ptr()
-    torch.cuda.empty_cache()
     assert memory.eq(3).all()
-    (pool,) = pools_at(address)
-    assert tuple(pool) != (0, 0)
+    (segment,) = (s for s in torch.cuda.memory_snapshot() if s["address"] == address)
+    assert tuple(segment["segment_pool_id"]) != (0, 0)
 
     del memory
-    torch.cuda.empty_cache()
-    assert pools_at(address) == []
+    assert peer_memory(32 << 20, device).data_ptr() == address

@@ -4,6 +4,7 @@ import inspect
 import socket
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -61,17 +62,19 @@ def on_every_rank(group: "dist.ProcessGroup | None", step: Callable[[], T]) -> l
     return [result for result, _ in outcomes]
 
 
+@cache  # torch aborts if a pool is destroyed while another is in use, as an engine's may be
+def _peer_pool(device: torch.device) -> "torch.cuda.MemPool":
+    module = str(load(Recipe("moe", target_for(device))).__file__)
+    names = "allocate_peer_memory", "free_peer_memory"
+    return torch.cuda.MemPool(torch.cuda.CUDAPluggableAllocator(module, *names).allocator())
+
+
 def peer_memory(size: int, device: torch.device) -> Tensor:
     """Bytes on the current GPU through which it can signal others while a kernel runs.
 
     On AMD that takes uncached memory, so it comes from the vendor's `moe_memory` source.
     """
-    module = str(load(Recipe("moe", target_for(device))).__file__)
-    functions = torch.cuda.CUDAPluggableAllocator(
-        module, "allocate_peer_memory", "free_peer_memory"
-    )
-    pool = torch.cuda.MemPool(functions.allocator())  # torch keeps it while the tensor lives
-    with torch.cuda.use_mem_pool(pool, device):
+    with torch.cuda.use_mem_pool(_peer_pool(device), device):
         return torch.empty(size, dtype=torch.uint8, device=device)
 
 
