@@ -16,13 +16,12 @@ from pathlib import Path
 from aiter_like.jit.build import build, build_all, object_path
 from aiter_like.jit.catalog import default_modules
 from aiter_like.jit.recipe import Recipe
-from aiter_like.jit.target import ARCHITECTURES, Target, parse_arch
+from aiter_like.jit.target import AMD_ARCHS, ARCHITECTURES, Target, parse_arch
 from aiter_like.jit.toolchain import Toolchain, rocm_clang
 from build_tools.toolchains import ROCM_BY_CLANG, activate
 
 CI_ARCHS = ("sm90a", "gfx942", "gfx950")
 ALL_ARCHS = tuple(ARCHITECTURES)
-AMD_ARCHS = tuple(name for name, row in ARCHITECTURES.items() if row.vendor == "hip")
 
 # What each vendor's compiler prints: a kernel's first line, then its figures, which are summed.
 _PATTERNS = {

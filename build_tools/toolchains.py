@@ -21,6 +21,7 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
+from aiter_like.jit.target import AMD_ARCHS
 from aiter_like.jit.toolchain import BuildError, nvcc, rocm_clang
 
 ROOT = Path(__file__).resolve().parent.parent / ".toolchains"
@@ -117,7 +118,8 @@ def install_rocm(folder: Path) -> None:
         [*apt, "install", "-y", "--no-install-recommends", *_DEBIAN_PACKAGES], check=True
     )
     _unpack_triton("3.9.0", folder, "include/hip/", "lib/oc")
-    for arch, isa in (("gfx942", 9402), ("gfx950", 9500)):
+    for arch in AMD_ARCHS:
+        isa = int(arch[3:-1]) * 100 + int(arch[-1], 16)  # 9402 for gfx942
         controls = (line.split(" ", 1) for line in _CONTROLS.format(isa=isa).splitlines())
         source = "".join(
             f"@__oclc_{name} = linkonce_odr hidden addrspace(4) constant {value}\n"

@@ -12,12 +12,11 @@ from aiter_like.jit.build import build
 from aiter_like.jit.catalog import default_modules
 from aiter_like.jit.loader import import_file
 from aiter_like.jit.recipe import Recipe
-from aiter_like.jit.target import Target
+from aiter_like.jit.target import AMD_ARCHS, Target
 from aiter_like.jit.toolchain import BuildError, Toolchain
 from build_tools.hot_loops import UNITS, estimate, loops
 from build_tools.resources import (
     ALL_ARCHS,
-    AMD_ARCHS,
     amd_disassembly,
     ci_modules,
     clang_20_modules,

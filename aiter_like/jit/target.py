@@ -65,6 +65,7 @@ ARCHITECTURES = {
                      infinity_cache_mib=256, memory_transfers=4),
     )
 }  # fmt: skip
+AMD_ARCHS = tuple(name for name, row in ARCHITECTURES.items() if row.vendor == "hip")
 SIMULATED_ARCHS = tuple(sorted(name for name, row in ARCHITECTURES.items() if row.simulated))
 _TRAITS = ("portable", "simulated", "sanitized")
 
