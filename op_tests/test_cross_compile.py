@@ -85,10 +85,11 @@ def test_so_does_clang_20(recipe, monkeypatch):
 
 # The JIT finds the compiler, builds and loads. The call then reaches a runtime that has no GPU.
 FIRST_CALL = """
-import torch
-from aiter_like.jit import loader, recipe, target, toolchain
-print(toolchain.rocm_clang())
-module = loader.load(recipe.Recipe("floor", target.Target("gfx942")))
+import os, torch
+from aiter_like.jit import build, loader, recipe, target, toolchain
+del os.environ["LD_PRELOAD"]  # the compilers must not inherit it
+print(toolchain.rocm_clang(), toolchain.loaded_hip_runtime(), sep="\\n")
+module = loader.import_file(build.build(recipe.Recipe("floor", target.Target("gfx942"))))
 try:
     module.bind("move_bytes", "move_bytes", ["source", "destination"])(*torch.zeros(2, 1, 4))
 except RuntimeError as error:
@@ -104,8 +105,9 @@ def test_a_first_call_reaches_a_real_hip_runtime(layout, monkeypatch):
     variables = {"HIP_VISIBLE_DEVICES": "-1"}
     if layout == "wheels":  # found by importing, with no variable set
         variables |= {"ROCM_PATH": "", "PYTHONPATH": os.pathsep.join([str(root.parent), *sys.path])}
-    compiler, error = python_with_hip(runtime, FIRST_CALL, **variables).splitlines()
+    compiler, loaded, error = python_with_hip(runtime, FIRST_CALL, **variables).splitlines()
     assert compiler.startswith(str(root))
+    assert loaded == str(runtime.resolve())
     assert "no ROCm-capable device" in error
 
 

@@ -40,11 +40,11 @@ def _first_program(candidates: Iterable[str | Path]) -> str | None:
     return next(iter(_programs(candidates)), None)
 
 
-def _in_package(package: str, pattern: str) -> list[Path]:
+def _in_package(package: str, pattern: str) -> list[str]:
     """Files that pip installed in a package, which is not imported."""
     spec = find_spec(package)
     folders = (spec and spec.submodule_search_locations) or ()
-    return [path for folder in folders for path in Path(folder).glob(pattern)]
+    return [str(path) for folder in folders for path in Path(folder).glob(pattern)]
 
 
 def _in_root(variable: str, places: Iterable[str]) -> str | None:
@@ -75,9 +75,9 @@ def nvcc(least: tuple[int, ...] = ()) -> str:
     """CUDA_HOME's; else the system's, or pip's if the system has none of version `least`."""
     # pip's must be of torch's major version, or the driver may be too old for what it builds.
     major = (torch.version.cuda or "*").partition(".")[0]
-    usual = ["nvcc", "/usr/local/cuda/bin/nvcc", *_in_package("nvidia", f"cu{major}/bin/nvcc")]
+    wheels = _in_package("nvidia", f"cu{major}/bin/nvcc")
     chosen = _in_root("CUDA_HOME", ["bin/nvcc"])
-    candidates = [chosen] if chosen else _programs(usual)
+    candidates = [chosen] if chosen else _programs(["nvcc", "/usr/local/cuda/bin/nvcc", *wheels])
     if not candidates:
         raise BuildError(f"aiter_like needs nvcc for NVIDIA GPUs and found none: {_GET_NVCC}")
     found = next((c for c in candidates if not least or _release(c) >= least), candidates[0])
@@ -89,8 +89,8 @@ def rocm_clang() -> str:
     """ROCM_PATH's; else that of AMD's wheels, since torch then runs on those; else the system's."""
     places = ["llvm/bin/clang++", "lib/llvm/bin/clang++", "bin/amdclang++", "bin/hipcc"]
     wheels = _in_package("_rocm_sdk_core", "lib/llvm/bin/clang++")
-    usual = [*wheels, "amdclang++", "hipcc", *(Path("/opt/rocm", place) for place in places)]
-    if found := _in_root("ROCM_PATH", places) or _first_program(map(str, usual)):
+    usual = [*wheels, "amdclang++", "hipcc", *(f"/opt/rocm/{place}" for place in places)]
+    if found := _in_root("ROCM_PATH", places) or _first_program(usual):
         return found
     raise BuildError(f"aiter_like needs ROCm's compiler for AMD GPUs and found none: {_GET_ROCM}")
 
