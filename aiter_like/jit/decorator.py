@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, get_type_hints
 
 import torch
 from torch._C import _len_torch_dispatch_stack
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from aiter_like import _env
@@ -115,7 +115,7 @@ def compile_ops(
         @functools.wraps(stub)
         def call(*args: P.args, **kwargs: P.kwargs) -> None:
             # The dispatcher costs several microseconds, so only a trace goes through it.
-            if is_compiling() or _len_torch_dispatch_stack() or is_in_torch_dispatch_mode():
+            if is_dynamo_compiling() or _len_torch_dispatch_stack() or is_in_torch_dispatch_mode():
                 if is_dynamo_compiling():
                     from aiter_like.jit.dynamo import comptime, request_finish
 

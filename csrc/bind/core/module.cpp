@@ -22,15 +22,19 @@ const DLPackExchangeAPI* dlpack;
 std::span<uint64_t> fault_words;  // see jit/faults.py
 int graphs_word;
 py::handle faults, record_writes;
-py::handle is_grad_enabled, any_requires_grad, increment_version, is_jit_tracing, is_capturing;
+py::handle is_grad_enabled, has_function_mode, any_requires_grad, increment_version;
+py::handle is_jit_tracing, is_capturing;
+const PyGetSetDef* requires_grad;
 
-// Calls a function on every op's path, where pybind11's packing of arguments would be felt.
-bool ask(py::handle function, py::handle arguments = py::tuple()) {
-  const auto answer =
-      py::reinterpret_steal<py::object>(PyObject_Call(function.ptr(), arguments.ptr(), nullptr));
+// Takes the result of a plain call. On every op's path, pybind11's way of calling would be felt.
+bool is_true(PyObject* answer) {
   if (!answer) throw py::error_already_set();
-  return answer.ptr() == Py_True;
+  const bool result = answer == Py_True;
+  Py_DECREF(answer);
+  return result;
 }
+
+bool ask(py::handle function) { return is_true(PyObject_CallNoArgs(function.ptr())); }
 
 DType to_dtype(DLDataType type) {
   if (type.lanes != 1) return DType::kOther;
@@ -67,13 +71,13 @@ struct Operand {
   PyObject* object;
   const TensorView* view;
   size_t parameter;
-  const char *begin, *end;
+  intptr_t begin, end;
 
   Operand(PyObject* object, const TensorView& t, size_t parameter)
-      : object(object), view(&t), parameter(parameter), begin(t.data) {
-    int64_t last = 0;
+      : object(object), view(&t), parameter(parameter), begin(intptr_t(t.data)) {
+    int64_t last = 0;  // may be anything for an empty tensor, which `overlap` then clears
     for (int axis = 0; axis < t.rank; ++axis) last += (t.shape[axis] - 1) * t.strides[axis];
-    end = begin + (t.numel() ? (last + 1) * t.item_bytes : 0);
+    end = begin + (last + 1) * t.item_bytes;
   }
 };
 
@@ -306,6 +310,19 @@ struct BoundOp {
     return tuple;
   }
 
+  // Each tensor's getter is the quicker way, unless a mode such as `set_default_device` hears it.
+  bool needs_gradient(std::span<const Operand> operands) const {
+    if (ask(has_function_mode)) {
+      return is_true(
+          PyObject_CallObject(any_requires_grad.ptr(), tuple_of(operands, ~Set()).ptr()));
+    }
+    for (const Operand& operand : operands) {
+      if (operand.view->dtype <= DType::kI64) continue;  // integers have no gradient
+      if (is_true(requires_grad->get(operand.object, requires_grad->closure))) return true;
+    }
+    return false;
+  }
+
   void operator()(std::span<PyObject* const> objects) const {
     Caller& caller = Caller::current();
     if (holds_fault(caller.word) || holds_fault(graphs_word)) faults.attr("raise_before")(op);
@@ -319,15 +336,11 @@ struct BoundOp {
     refuse_overlaps(operands);
 
     const py::tuple outputs = tuple_of(operands, written);
-    if (ask(is_grad_enabled)) {
-      const py::tuple tensors = tuple_of(operands, ~Set());
-      if (ask(any_requires_grad, tensors)) record_writes(op, outputs, tensors);
+    if (ask(is_grad_enabled) && needs_gradient(operands)) {
+      record_writes(op, outputs, tuple_of(operands, ~Set()));
     }
     launch(reader, arguments, caller);
-    if (!py::reinterpret_steal<py::object>(
-            PyObject_CallOneArg(increment_version.ptr(), outputs.ptr()))) {
-      throw py::error_already_set();
-    }
+    is_true(PyObject_CallOneArg(increment_version.ptr(), outputs.ptr()));
   }
 
   void launch(const Reader& reader, const Argument* arguments, Caller& caller) const {
@@ -427,6 +440,12 @@ void initialize(py::handle torch, py::handle faults_module, py::handle record) {
   const auto keep = [](py::object function) { return function.release(); };
   is_grad_enabled = keep(core.attr("is_grad_enabled"));
   any_requires_grad = keep(core.attr("_any_requires_grad"));
+  has_function_mode = keep(core.attr("_is_torch_function_mode_enabled"));
+  const py::object getter = core.attr("TensorBase").attr("requires_grad");
+  if (!Py_IS_TYPE(getter.ptr(), &PyGetSetDescr_Type)) {
+    runtime::fail("load its module", "torch's requires_grad is not a native attribute");
+  }
+  requires_grad = reinterpret_cast<PyGetSetDescrObject*>(getter.ptr())->d_getset;
   increment_version = keep(core.attr("_increment_version"));
   is_jit_tracing = keep(core.attr("_is_tracing"));
   is_capturing = keep(torch.attr("cuda").attr("graphs").attr("_cuda_isCurrentStreamCapturing"));
