@@ -99,10 +99,12 @@ def spills(recipe: Recipe, kernels: Sequence[KernelResources]) -> list[str]:
 def amd_disassembly(recipe: Recipe, option: str = "--demangle") -> str:
     objdump = Path(rocm_clang()).resolve().with_name("llvm-objdump")
     with tempfile.TemporaryDirectory() as folder:
-        for path in _device_objects(recipe):  # objdump unpacks beside its input
-            Path(folder, path.name).symlink_to(path)
-            subprocess.check_output([objdump, "--offloading", path.name], cwd=folder)
-        images = sorted(Path(folder).glob(f"*{recipe.target.arch}*"))
+        # The GPU's code is an ELF file inside the host's. LLVM 20's objdump cannot unpack it.
+        for path in _device_objects(recipe):
+            _, magic, rest = path.read_bytes()[1:].partition(b"\x7fELF")
+            if magic:
+                Path(folder, path.name).write_bytes(magic + rest)
+        images = sorted(Path(folder).iterdir())
         return subprocess.run(  # objdump warns of each image that lacks a symbol asked for
             [objdump, "--disassemble", option, *images], capture_output=True, check=True, text=True
         ).stdout
