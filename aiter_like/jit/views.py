@@ -91,7 +91,7 @@ def _place(view: Tensor, bases: list[Tensor]) -> list[int]:
     return [index, back, view.dim(), *view.shape, *view.stride(), *base.stride()]
 
 
-def _start(tensor: Tensor) -> int:
+def _start(tensor: Tensor) -> Any:
     return tensor.storage_offset() * tensor.itemsize
 
 
