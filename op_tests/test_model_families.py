@@ -22,6 +22,7 @@ pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore")]
 
 # What must become of these families: None, or the reason for a refusal.
 SAMPLE = {
+    "aimv2": None,
     "bart": None,
     "bert": None,
     "gpt_oss": None,
@@ -46,7 +47,7 @@ def calls(monkeypatch):
     made = []
 
     def attention(q, *args, **options):
-        made.append(q.shape)
+        made.append(options)
         return reference.paged_attention(q, *args, **options)[0].to(q.dtype)
 
     monkeypatch.setattr(aiter_like, "paged_attention", attention)
@@ -90,6 +91,13 @@ def test_known_families(family, calls):
         assert calls
     else:
         assert re.search(SAMPLE[family], message)
+
+
+def test_a_decoder_without_padding_needs_no_mask(calls):
+    """Which would put it on the slow path."""
+    tiny_models.results(tiny_models.build("llama", "aiter_like"))
+    assert (calls[0]["causal"], calls[0]["mask"]) == (True, None)
+    assert calls[-1]["mask"] is not None
 
 
 OTHERS = (

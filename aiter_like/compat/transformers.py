@@ -94,9 +94,12 @@ def _attention(
 
 
 def _mask(*, allow_is_causal_skip: bool = True, **arguments: Any) -> Any:
-    """With no mask a layer's `is_causal` decides, and PaliGemma's is False under a causal mask."""
-    is_denied = getattr(arguments.get("config"), "use_bidirectional_attention", None) is True
-    return sdpa_mask(allow_is_causal_skip=allow_is_causal_skip and not is_denied, **arguments)
+    """Where a causal mask is left out, each layer's `is_causal` stands for it. Only plain decoders
+    can be trusted to set that: AIMv2's text encoder and PaliGemma do not."""
+    config = arguments.get("config")
+    is_two_way = getattr(config, "use_bidirectional_attention", None) is True
+    is_decoder = hasattr(config, "use_cache") and not is_two_way
+    return sdpa_mask(allow_is_causal_skip=allow_is_causal_skip and is_decoder, **arguments)
 
 
 def _objection(model: type[PreTrainedModel]) -> str | None:
