@@ -201,6 +201,13 @@ def test_an_indptr_is_checked_past_the_first_block_of_requests(device):
         aiter_like.synchronize()
 
 
+def test_a_length_that_leaves_out_the_appended_tokens_is_reported(device):
+    _, positions = aiter_like.get_batch_indices_positions(ints(device, 0, 3), ints(device, 1), 3)
+    with pytest.raises(IndexError, match="seq_lens holds a length below"):
+        aiter_like.synchronize()
+    assert positions.tolist() == [-1, -1, 0]
+
+
 @pytest.mark.parametrize("spelling", ["UE8M0", "e8m0", "ue8m0 "])
 def test_an_unknown_scale_format_is_refused(device, spelling):
     a = quantize.indexer_arguments(device, scale_fmt=spelling)

@@ -97,7 +97,10 @@ void get_batch_indices_positions(const Call& call, const TensorView& append_indp
   check(positions).shape({Dim("nnz", nnz)}).dtype({kI32}).writable();
   launch(TokenPositionsParams{indices(append_indptr), indices(seq_lens), strided<1>(batch_indices),
                               strided<1>(positions), call.count("batch", batch),
-                              call.count("nnz", nnz), rows_of(call, append_indptr, nnz)},
+                              call.count("nnz", nnz), rows_of(call, append_indptr, nnz),
+                              call.fault(seq_lens,
+                                         "holds a length below its request's appended tokens, or "
+                                         "past 2^31; those positions are -1")},
          call.stream());
 }
 AL_EXPORT(get_batch_indices_positions);

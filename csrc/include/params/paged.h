@@ -24,6 +24,7 @@ struct TokenPositionsParams {
   Strided<1> batch_indices, positions;  // [tokens], int32
   int batch, tokens;
   Bound rows;  // what `indptr` points into
+  Fault bad_length;
 };
 
 void launch(const PartsParams& params, const Stream& stream);

@@ -21,7 +21,7 @@ struct TokenPositions {
     uint64_t position = 0;
     if (request >= 0) position = uint64_t(p.lengths[request]) - p.indptr[request + 1] + token;
     *p.batch_indices.at<int32_t>(token) = request;
-    // A length that is impossible gives -1, which the appends refuse.
+    if (position > INT32_MAX) p.bad_length.report();
     *p.positions.at<int32_t>(token) = position <= INT32_MAX ? int32_t(position) : -1;
   }
 };
