@@ -8,7 +8,7 @@ void launch(const SampleWithUniformsParams& p, const Stream& stream) {
 
 // Measured on an H100.
 void summarize_rows(const Vocabulary& vocabulary, const Stream& stream) {
-  Summarize<PlainRows, 128>::launch(vocabulary, stream);
+  Summarize<PlainRows, 128, 8>::launch(vocabulary, stream);
 }
 
 }  // namespace aiter_like

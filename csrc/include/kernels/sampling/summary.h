@@ -37,7 +37,7 @@ struct Weighing {
   // NaN. An infinite probability is capped so that a row's sum stays finite.
   AL_DEVICE float operator()(float score, float top) const {
     return is_logits ? fast_exp2(fminf((score - top) * log2_scale, 0.f))
-                     : fminf(score * unit(log2_unit(top)), 0x1p100f);
+                     : fminf(score, __FLT_MAX__) * unit(log2_unit(top));
   }
 
   // A mass that was weighed against `old_top`, weighed against `top`, which is no less.
@@ -103,10 +103,10 @@ struct SummaryPlan {
 };
 
 // `Source::row(params, index)` gives the row to summarise.
-template <class Source, int kBlockThreads>
+template <class Source, int kBlockThreads, int kResidentBlocks = 1>
 struct Summarize {
   using Params = typename Source::Params;
-  static constexpr int kThreads = kBlockThreads;
+  static constexpr int kThreads = kBlockThreads, kMinBlocks = kResidentBlocks;
   static constexpr int kGroupsPerBlock = kThreads / Grouping::kLanes;
 
   // Without scratch there is nothing to do: each row's block makes its own summaries.
