@@ -52,7 +52,7 @@ class Loop:
 
     title: str
     family: str
-    kernel: str
+    kernel: str  # a pattern for its name
     waves: int
     loads: int  # of 16 bytes a lane
     memory_bytes: int  # 0 if many blocks share the keys, which then come from L2
@@ -79,25 +79,25 @@ def _attention_loops(speedup: int) -> Iterator[Loop]:
         """16 and 32 rows take as many instructions, of different sizes."""
         return _products(4 * dim, speedup) | {"ds_write_b128": writes}
 
-    tiled = "TiledAttention<bf16, 128, 128, "
-    yield Loop("GQA decode", "attention", tiled + "1,", 1, 16, 32 * 512, products(128, 16))
+    portable = r"PortableGqa<Policy<bf16, .*?>, "
+    yield Loop("GQA decode", "attention", portable + "1,", 1, 16, 32 * 512, products(128, 16))
     for dim, keys in ((128, 32 * speedup), (192, 32 * speedup), (64, 64)):
         title = "GQA prefill" + f", heads of {dim}" * (dim != 128)
         loads, defines = -(-keys * dim // 4096) * 2, DEFINES[torch.bfloat16, dim]
         mfmas = keys * (dim + VALUE_DIMS[dim]) // 256 // speedup
         work = {"v_mfma": mfmas, "v_exp": keys // 2, "ds_write": loads}
-        yield Loop(title, "attention", "PairedAttention", 8, loads, 0, work, defines=defines)
-    kernel = "TiledAttention<bf16, 256, 256, 4,"
+        yield Loop(title, "attention", "CdnaPrefillPingPong", 8, loads, 0, work, defines=defines)
+    kernel = portable + "4,"
     work, defines = products(256, 8), DEFINES[torch.bfloat16, 256]
     yield Loop("GQA prefill, heads of 256", "attention", kernel, 4, 8, 0, work, defines=defines)
-    yield Loop("GQA prefill, portable", "attention", tiled + "8,", 8, 4, 0, products(128, 4))
+    yield Loop("GQA prefill, portable", "attention", portable + "8,", 8, 4, 0, products(128, 4))
 
 
 def _mla_loops(speedup: int) -> Iterator[Loop]:
     for title, family, kernel, waves, depth, tiles in (
-        ("MLA, 16 heads", "mla", "TiledMLA<bf16", 4, 576, 1),
-        ("MLA, 64 heads", "mla", "ListedMLA<bf16", 8, 1088, speedup),
-        ("sparse MLA, 64 heads", "sparse", "ListedMLA<bf16", 8, 1088, speedup),
+        ("MLA, 16 heads", "mla", "PortableMla<Policy<bf16", 4, 576, 1),
+        ("MLA, 64 heads", "mla", "CdnaMlaM64<Policy<bf16", 8, 1088, speedup),
+        ("sparse MLA, 64 heads", "sparse", "CdnaMlaM64<Policy<bf16", 8, 1088, speedup),
     ):
         keys = 32 * tiles
         runs = keys // waves  # of the latent; RoPE is one more
@@ -105,7 +105,7 @@ def _mla_loops(speedup: int) -> Iterator[Loop]:
         values = {"ds_read_b64_tr": 4 * waves} if speedup == 2 else {"v_perm": 8 * waves + 4}
         tile = _products(depth, speedup) | values
         loop = partial(Loop, family=family, kernel=kernel, waves=waves)
-        if is_tiled := kernel.startswith("Tiled"):  # it finds its rows in every turn
+        if is_portable := kernel.startswith("Portable"):  # it finds its rows in every turn
             work = tile | {"ds_write_b128": runs + 1, "v_mad_u64": 8, "v_mul_lo_u32": 1}
         else:  # two of the writes are a tile's scores
             work = tile | {"ds_write_b128": runs + 3}
@@ -114,7 +114,7 @@ def _mla_loops(speedup: int) -> Iterator[Loop]:
         scales = runs // 2
         for suffix, each_pair in _DEQUANTIZING[speedup].items():
             more = {name: work.get(name, 0) + 4 * runs for name in each_pair}
-            if is_tiled:
+            if is_portable:
                 more |= {"global_load_ubyte": scales, "v_mad_u64": 12 + runs}
             elif suffix == ", fp8":  # e8m0 is decoded, and its range checked
                 more |= {"global_load_ubyte": scales, "v_max_u32": scales + 1, "v_min3?_u32": 1}
@@ -139,7 +139,7 @@ def _streaming_loops(speedup: int) -> Iterator[Loop]:
     rope = {"global_load_dwordx2": 4, "v_fmac?_f32": 8, "global_store_dwordx2": 2}
     yield Loop("fused cache op", "cache", kernel, 3, 8, 8 * (1024 + 520 + 2 * 128), work, rope)
     work = results(4) | {"v_rsq": 1, "s_barrier": 1}
-    yield Loop("RMS norm", "norm", "Norm<bf16, (NormForm)0", 4, 8, 8192 * 4, work)
+    yield Loop("RMS norm", "norm", r"Norm<bf16, \(NormForm\)0", 4, 8, 8192 * 4, work)
     kernel = "WriteParts<bf16, true, TableAngles<bf16>, 256, 4"
     work = results(8) | {"v_fmac?_f32": 64}
     yield Loop("RoPE and append", "rope", kernel, 4, 8, 256 * 256, work)
@@ -184,7 +184,9 @@ def _lds_bytes(name: str) -> int:
 
 
 def resident_waves(loop: Loop, arch: str) -> int:
-    used = next(k for k in kernel_resources(recipe_of(loop, arch)) if loop.kernel in k.name)
+    used = next(
+        k for k in kernel_resources(recipe_of(loop, arch)) if re.search(loop.kernel, k.name)
+    )
     by_registers = min(_REGISTERS // (-(-used.registers // 8) * 8), _SIMD_WAVES) * _SIMDS
     lds_bytes = Target(arch).hardware.shared_kib << 10
     blocks = min(by_registers // loop.waves, lds_bytes // max(used.shared_bytes, 1))

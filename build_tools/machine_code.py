@@ -19,13 +19,15 @@ class Instruction:
 
 
 def parse_kernel(disassembly: str, name: str) -> list[Instruction]:
-    """The first kernel whose demangled name holds `name`, namespaces left out.
+    """The first kernel whose demangled name holds the pattern `name`, namespaces left out.
 
     Its end leads back to its start, so that one wave after another is a loop too. Rows are
     taken to be full, so the bounds check round a wide load always passes.
     """
     kernels = re.split(r"^(?=[0-9a-f]{16} <)", disassembly.replace("aiter_like::", ""), flags=re.M)
-    lines = _LINE.findall(next(text for text in kernels if name in text.partition("\n")[0]))
+    lines = _LINE.findall(
+        next(text for text in kernels if re.search(name, text.partition("\n")[0]))
+    )
     index_of = {int(address, 16): index for index, (_, _, address, _) in enumerate(lines)}
     code = []
     for index, (opcode, operands, address, word) in enumerate(lines):

@@ -8,6 +8,7 @@ import torch
 
 import aiter_like
 from aiter_like.cases import paged, quantize
+from aiter_like.cases.attention import attention_arguments, run_attention
 from aiter_like.cases.cache import fused_arguments
 from aiter_like.testing import assert_same_bits, marked
 
@@ -220,3 +221,29 @@ def test_an_unknown_kv_layout_is_refused(device, kv_heads):
     a = paged.rope_append_arguments(device, kv_heads=kv_heads) | {"kv_layout": "hnd"}
     with pytest.raises(ValueError, match="kv_layout must be 'NHD' or 'HND', got 'hnd'"):
         aiter_like.rope_quantize_fp8_append_paged_kv_cache(**a)
+
+
+@pytest.mark.parametrize("value", NOT_SCALES)
+@pytest.mark.parametrize("q_lens", [None, [20, 3]])
+@pytest.mark.parametrize("name", ["k_scale", "v_scale"])
+def test_attention_reports_a_bad_scale_of_any_head(device, name, q_lens, value):
+    a = attention_arguments(device, [40, 3], q_lens, heads=4, kv_heads=2)
+    run_attention(a | {name: torch.tensor([0.5, 1, value], device=device)[::2]})
+    with pytest.raises(IndexError, match=f"paged_attention: {name} is not positive and finite"):
+        aiter_like.synchronize()
+
+
+@pytest.mark.parametrize("value", NOT_SCALES)
+@pytest.mark.parametrize("name", ["q_scale", "ckv_scale", "kpe_scale"])
+@pytest.mark.parametrize(
+    ("op", "keys"),
+    [
+        ("mla_attention", {"page_table": [[0]], "kv_lens": [1]}),
+        ("sparse_mla_attention", {"slots": [[0]]}),
+    ],
+)
+def test_mla_reports_a_bad_scale_tensor(device, op, keys, name, value):
+    bad = {name: torch.tensor(value, device=device)}
+    getattr(aiter_like, op)(**mla_arguments(device, **keys) | bad)
+    with pytest.raises(IndexError, match=f"{op}: {name} is not positive and finite"):
+        aiter_like.synchronize()

@@ -157,7 +157,7 @@ def test_compile_commands_cover_every_source_and_run(run):
     assert not Path("ignored.json").exists()
     entries = {Path(entry["file"]): entry for entry in json.loads(Path("chosen.json").read_text())}
     assert set(entries) == {p for p in CSRC.rglob("*") if p.suffix in (".cpp", ".cu", ".hip")}
-    for source in ("cuda/floor.cu", "hip/floor.hip"):
+    for source in ("cuda/topk.cu", "hip/topk.hip"):
         command = [*shlex.split(entries[CSRC / source]["command"]), "-fsyntax-only"]
         subprocess.run(command, cwd=entries[CSRC / source]["directory"], check=True)
 

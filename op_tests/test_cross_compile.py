@@ -138,7 +138,7 @@ def test_amd_code_uses_the_instructions_it_was_written_for(family, arch):
     kernels = re.split(r"^(?=[0-9a-f]{16} <)", code, flags=re.MULTILINE)
     flat = [text.partition("\n")[0] for text in kernels if "flat_load_dwordx4" in text]
     assert [name for name in flat if "aiter_like::Plan," not in name] == []
-    assert not any("MLA<" in text and "flat_load" in text for text in kernels)
+    assert not any(re.search(r"Mla\w*<", text) and "flat_load" in text for text in kernels)
 
 
 HELD_LOOPS = ["GQA decode", "GQA prefill", "MLA, 16 heads", "MLA, 64 heads", "indexer, decode",

@@ -44,6 +44,7 @@ def compile_ops(
     in_place: Pairs = (),
     may_overlap: Pairs = (),
     function: str | None = None,
+    name: str | None = None,
     defines: Sequence[str] = (),
     source_dir: str | os.PathLike[str] | None = None,
 ) -> Callable[[Callable[P, None]], Callable[P, None]]:
@@ -55,10 +56,12 @@ def compile_ops(
     how `torch.compile` sees it. Errors use the stub's name and its parameters' names.
 
     family: which sources to build: bind/<family>.cpp, and cuda/<family>.cu or hip/<family>.hip.
+        A folder of that name may stand in for a file.
     mutates: the parameters that the op writes. One that overlaps another argument is refused.
     in_place: pairs of parameters, such as `("out", "input")`, that may be the very same view.
     may_overlap: pairs that may share memory in any way, as far as the binding allows.
     function: the exported C++ function, if several stubs share one.
+    name: what errors and `torch.ops` call the op, if not the stub's name.
     defines: macros, `NAME` or `NAME=value`, that make a separate variant of the module. A variant
         is never built on import.
     source_dir: a folder laid out like csrc that holds your own family.
@@ -72,7 +75,7 @@ def compile_ops(
         declare(family, tuple(defines))
 
     def decorate(stub: Callable[P, None]) -> Callable[P, None]:
-        op = stub.__name__.lstrip("_")
+        op = name or stub.__name__.lstrip("_")
         signature = inspect.signature(stub)
         names = list(signature.parameters)
         hints = get_type_hints(stub)
@@ -88,7 +91,9 @@ def compile_ops(
 
         def native_for(device: torch.device) -> Callable[..., None]:
             module = load(Recipe(family, target_for(device), tuple(defines), root))
-            native = module.bind(function or op, op, names, mutates, same, free)
+            native = module.bind(
+                function or stub.__name__.lstrip("_"), op, names, mutates, same, free
+            )
             if device.type == "cuda":
                 faults.gpus.add(device)
             return natives.setdefault(device, native)
@@ -104,12 +109,12 @@ def compile_ops(
                 native = native_for(args[lead].device)
             native(*args)
 
-        name = "_".join([op, *defines]).replace("=", "_")
-        _library.define(name + torch.library.infer_schema(stub, mutates_args=tuple(mutates)))
-        _library.impl(name, eager, "CompositeExplicitAutograd")
-        _library.impl(name, lambda *args, **kwargs: None, "Meta")
-        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # see `record_writes`
-        traced = getattr(torch.ops.aiter_like, name).default
+        key = "_".join([op, *defines]).replace("=", "_")
+        _library.define(key + torch.library.infer_schema(stub, mutates_args=tuple(mutates)))
+        _library.impl(key, eager, "CompositeExplicitAutograd")
+        _library.impl(key, lambda *args, **kwargs: None, "Meta")
+        _library.impl(key, torch.library.fallthrough_kernel, "Autograd")  # see `record_writes`
+        traced = getattr(torch.ops.aiter_like, key).default
         write_through_bases(_library, traced, eager)
 
         @functools.wraps(stub)

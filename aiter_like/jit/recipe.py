@@ -1,15 +1,15 @@
 """Which files and flags make a module. Nothing here needs a compiler.
 
-A family's sources are found by its name: `<family>.*` and `<family>_*.*` in bind/, in the vendor's
-tree, and in that tree's folders for the architecture.
+A family's sources are found by its name: the file `<family>.*` or the files in the folder
+`<family>/`, in bind/, in the vendor's tree, and in portable/, which both vendors compile.
 """
 
 import hashlib
 import posixpath
 import re
 import sysconfig
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -20,8 +20,9 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*([<"])([^>"]+)[>"]', re.MULTILINE)
-# A source with this line is compiled once for each word, in parallel, with AL_INSTANCE set to it.
-_INSTANCES = re.compile(rb"^// AL_INSTANCES:(.*)$", re.MULTILINE)
+# A source that reaches this line is compiled once for each word, in parallel, with AL_INSTANCE set
+# to it. `// AL_INSTANCES(sm90):` adds words for the architectures that have that kernel folder.
+_INSTANCES = re.compile(rb"^// AL_INSTANCES(?:\((\w+)\))?:(.*)$", re.MULTILINE)
 
 _HOST_FLAGS = ("-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing")
 _SANITIZE = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
@@ -38,7 +39,7 @@ def digest(*parts: str | bytes) -> str:
 
 
 def families() -> list[str]:
-    return sorted({path.stem.partition("_")[0] for path in (CSRC / "bind").glob("*.cpp")})
+    return sorted({path.stem for path in (CSRC / "bind").iterdir()} - {"core"})
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,7 @@ class Recipe:
     def units(self) -> list[Unit]:
         target = self.target
         suffix = {"cuda": "cu", "hip": "hip"}[target.vendor]
-        kernels = self._find(target.vendor, suffix)
-        for folder in target.folders:
-            kernels += self._find(f"{target.vendor}/{folder}", suffix)
+        kernels = self._find(target.vendor, suffix) + self._find("portable", "cu")
         bindings = self._find("bind", "cpp")
         if not kernels or not bindings:
             raise ValueError(
@@ -100,14 +99,11 @@ class Recipe:
         # A first call waits longest for pybind11, which -O1 compiles in three quarters of the time.
         units = [self._unit("bind/core/module.cpp", "python", (*host, "-O1"))]
         for source in kernels:
-            flags = (*self._kernel_flags(), *defines)
-            units += [
-                self._unit(source, compiler, (*flags, *instance))
-                for instance in self._instances(source)
-            ]
-        units.append(
-            self._unit(f"{target.vendor}/runtime.{suffix}", compiler, self._kernel_flags())
-        )
+            units += self._instances(
+                self._unit(source, compiler, (*self._kernel_flags(), *defines))
+            )
+        runtime = f"{target.vendor}/platform/runtime.{suffix}"
+        units.append(self._unit(runtime, compiler, self._kernel_flags()))
         for source in [*bindings, "bind/core/call.cpp", "bind/core/check.cpp"]:
             units.append(self._unit(source, "host", (*host, "-O2")))
         if target.simulated:
@@ -126,6 +122,7 @@ class Recipe:
         target = self.target
         common = (
             f"-I{target.vendor}",
+            f"-I{target.vendor}/platform",
             "-Iinclude",
             f"-DAL_ARCH={target.hardware.number}",
             f"-DAL_HOPPER_KERNELS={int('sm90' in target.folders)}",
@@ -156,9 +153,9 @@ class Recipe:
         return (self.source_dir, CSRC) if self.source_dir else (CSRC,)
 
     def _find(self, folder: str, suffix: str) -> list[str]:
-        name = re.compile(rf"{re.escape(self.family)}(_\w+)?\.{suffix}")
-        paths = (self._roots[0] / folder).glob(f"*.{suffix}")
-        return sorted(f"{folder}/{path.name}" for path in paths if name.fullmatch(path.name))
+        root = self._roots[0]
+        patterns = (f"{folder}/{self.family}.{suffix}", f"{folder}/{self.family}/*.{suffix}")
+        return sorted(str(path.relative_to(root)) for each in patterns for path in root.glob(each))
 
     @cached_property
     def _contents(self) -> dict[str, bytes | None]:
@@ -171,11 +168,16 @@ class Recipe:
             self._contents[path] = next(map(Path.read_bytes, found), None)
         return self._contents[path]
 
-    def _instances(self, source: str) -> Iterator[tuple[str, ...]]:
-        if line := _INSTANCES.search(self._read(source) or b""):
-            yield from ((f"-DAL_INSTANCE={word}",) for word in line[1].decode().split())
-        else:
-            yield ()
+    def _instances(self, unit: Unit) -> list[Unit]:
+        words = [
+            word
+            for text in unit.files.values()
+            for folder, line in _INSTANCES.findall(text)
+            if not folder or folder.decode() in self.target.folders
+            for word in line.decode().split()
+        ]
+        flags = [(*unit.flags, f"-DAL_INSTANCE={word}") for word in words]
+        return [replace(unit, flags=each) for each in flags] or [unit]
 
     def _unit(self, source: str, compiler: Compiler, flags: tuple[str, ...]) -> Unit:
         search_path = [flag[2:] for flag in flags if flag.startswith("-I")]

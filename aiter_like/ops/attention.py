@@ -1,8 +1,9 @@
 """Multi-head and grouped-query attention. docs/attention.md explains the kernels."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
@@ -13,9 +14,11 @@ from aiter_like.ops.plan import (
     AttentionPlan,
     checked_shape,
     indptr_setting,
+    require_tensors,
     schedule_of,
 )
 
+P = ParamSpec("P")
 Scale = Tensor | float | None
 
 
@@ -35,44 +38,30 @@ class AttentionRope:
     k_offsets: Tensor | None = None
 
 
-# fmt: off
-def _paged_attention(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor | None, kv_lens: Tensor | None,
-    qo_indptr: Tensor | None, kv_indptr: Tensor | None, sm_scale: float, causal: bool,
-    window_left: int, logits_soft_cap: float, mask: Tensor | None, padded_mask: bool,
-    alibi_slopes: Tensor | None, rope_theta: float | None, rope_scale: float,
-    q_positions: Tensor | None, k_offsets: Tensor | None, k_scale: Tensor | None, k_factor: float,
-    v_scale: Tensor | None, v_factor: float, sinks: Tensor | None, batch_invariant: bool,
-    plan: Tensor | None, out: Tensor, lse: Tensor | None,
-) -> None: ...
+class _Ragged:
+    """Stands in for the page table of keys that have none."""
 
 
-def _ragged_attention(
-    q: Tensor, k: Tensor, v: Tensor, page_table: Tensor | None, kv_lens: Tensor | None,
-    qo_indptr: Tensor | None, kv_indptr: Tensor | None, sm_scale: float, causal: bool,
-    window_left: int, logits_soft_cap: float, mask: Tensor | None, padded_mask: bool,
-    alibi_slopes: Tensor | None, rope_theta: float | None, rope_scale: float,
-    q_positions: Tensor | None, k_offsets: Tensor | None, k_scale: Tensor | None, k_factor: float,
-    v_scale: Tensor | None, v_factor: float, sinks: Tensor | None, batch_invariant: bool,
-    plan: Tensor | None, out: Tensor, lse: Tensor | None,
-) -> None: ...
-# fmt: on
+def _attention(
+    q: Tensor, k_cache: Tensor | None, v_cache: Tensor | None, k: Tensor | None, v: Tensor | None,
+    page_table: Tensor | None, kv_lens: Tensor | None, qo_indptr: Tensor | None,
+    kv_indptr: Tensor | None, sm_scale: float, causal: bool, window_left: int,
+    logits_soft_cap: float, mask: Tensor | None, padded_mask: bool, alibi_slopes: Tensor | None,
+    rope_theta: float | None, rope_scale: float, q_positions: Tensor | None,
+    k_offsets: Tensor | None, k_scale: Tensor | None, k_factor: float, v_scale: Tensor | None,
+    v_factor: float, sinks: Tensor | None, batch_invariant: bool, plan: Tensor | None, out: Tensor,
+    lse: Tensor | None,
+) -> None: ...  # fmt: skip
 
 
-def _variants(stub: Callable[..., None]) -> dict[Variant, Callable[..., None]]:
-    written = ("out", "lse")
-    return {
-        variant: compile_ops("attention", mutates=written, function="attention", defines=defines)(
-            stub
-        )
-        for variant, defines in DEFINES.items()
+_NATIVE: dict[str, dict[Variant, Callable[..., None]]] = {
+    op: {
+        variant: compile_ops("attention", mutates=("out", "lse"), name=op, defines=each)(_attention)
+        for variant, each in DEFINES.items()
     }
-
-
-_NATIVE = {
-    "paged_attention": _variants(_paged_attention),
-    "ragged_attention": _variants(_ragged_attention),
+    for op in ("paged_attention", "ragged_attention")
 }
+_UNSCALED, _NO_ROPE = (None, 1.0), (None, 1.0, None, None)
 
 
 def _tensor_and_factor(op: str, name: str, scale: Tensor | float) -> tuple[Tensor | None, float]:
@@ -83,56 +72,10 @@ def _tensor_and_factor(op: str, name: str, scale: Tensor | float) -> tuple[Tenso
     return None, scale
 
 
-def _attend(
-    op: str,
-    tensors: tuple[Any, ...],
-    q_shape: torch.Size,
-    kv_heads: int,
-    batch: int,
-    sm_scale: float | None,
-    causal: bool,
-    window_left: int,
-    logits_soft_cap: float | None,
-    mask: Tensor | None,
-    padded_mask: bool,
-    alibi_slopes: Tensor | None,
-    rope: AttentionRope | None,
-    k_scale: Scale,
-    v_scale: Scale,
-    sinks: Tensor | None,
-    plan: AttentionPlan | None,
-    batch_invariant: bool,
-    out: Tensor | None,
-    return_lse: bool,
-) -> Any:
-    q, k, v, page_table, kv_lens, qo_indptr, kv_indptr = tensors
-    tokens, heads, width = q_shape
-    variant = dtype, head_dim = checked_variant(op, q.dtype, width)
-    if rope is None:
-        theta, rope_scale, q_positions, k_offsets = None, 1.0, None, None
-    elif isinstance(rope, AttentionRope):
-        theta, rope_scale = rope.theta, rope.scale
-        q_positions, k_offsets = rope.q_positions, rope.k_offsets
-    else:
+def _rope_fields(op: str, rope: AttentionRope) -> tuple[object, ...]:
+    if not isinstance(rope, AttentionRope):
         raise TypeError(f"{op}: rope must be an AttentionRope, got {type(rope).__name__}")
-    k_each, k_all = (None, 1.0) if k_scale is None else _tensor_and_factor(op, "k_scale", k_scale)
-    v_each, v_all = (None, 1.0) if v_scale is None else _tensor_and_factor(op, "v_scale", v_scale)
-    causal = causal if mask is None else False
-    planned = None if plan is None else schedule_of(
-        op, plan, head_dim, batch, tokens, heads, batch_invariant,
-        indptr_setting(qo_indptr, batch_invariant), causal, dtype, kv_heads, window_left,
-    )  # fmt: skip
-    if out is None:
-        out = q.new_empty(tokens, heads, VALUE_DIMS[head_dim])
-    lse = q.new_empty(tokens, heads, dtype=torch.float32) if return_lse else None
-    _NATIVE[op][variant](
-        q, k, v, page_table, kv_lens, qo_indptr, kv_indptr,
-        head_dim**-0.5 if sm_scale is None else sm_scale, causal, window_left,
-        0.0 if logits_soft_cap is None else logits_soft_cap, mask, padded_mask, alibi_slopes, theta,
-        rope_scale, q_positions, k_offsets, k_each, k_all, v_each, v_all, sinks, batch_invariant,
-        planned, out, lse,
-    )  # fmt: skip
-    return (out, lse) if return_lse else out
+    return rope.theta, rope.scale, rope.q_positions, rope.k_offsets
 
 
 def paged_attention(
@@ -195,38 +138,61 @@ def paged_attention(
     batch_invariant: a request's bits do not depend on the rest of the batch. Its keys are then cut
         by their own number alone, if at all, which slows small batches.
     """
-    op = "paged_attention"
-    q_shape = checked_shape(op, "q", q, 3)
-    kv_heads = checked_shape(op, "k_cache", k_cache, 4)[2]
-    (batch,) = checked_shape(op, "kv_lens", kv_lens, 1)
-    checked_shape(op, "page_table", page_table, 2 if kv_indptr is None else 1)
-    return _attend(
-        op, (q, k_cache, v_cache, page_table, kv_lens, qo_indptr, kv_indptr), q_shape, kv_heads,
-        batch, sm_scale, causal, window_left, logits_soft_cap, mask, padded_mask, alibi_slopes,
-        rope, k_scale, v_scale, sinks, plan, batch_invariant, out, return_lse,
+    keys: tuple[Tensor | None, ...]
+    if isinstance(page_table, _Ragged):
+        op, keys = "ragged_attention", (None, None, k_cache, v_cache, None, None)
+        kv_heads = checked_shape(op, "k", k_cache, 3)[1]
+        require_tensors(op, v=(v_cache, 3), qo_indptr=(qo_indptr, 1))
+        batch = checked_shape(op, "kv_indptr", kv_indptr, 1)[0] - 1
+    else:
+        op, keys = "paged_attention", (k_cache, v_cache, None, None, page_table, kv_lens)
+        kv_heads = checked_shape(op, "k_cache", k_cache, 4)[2]
+        (batch,) = checked_shape(op, "kv_lens", kv_lens, 1)
+        if v_cache is None or page_table is None:
+            require_tensors(op, v_cache=(v_cache, 4), page_table=(page_table, 2))
+    tokens, heads, width = checked_shape(op, "q", q, 3)
+    variant = dtype, head_dim = checked_variant(op, q.dtype, width)
+    causal = causal if mask is None else False
+    schedule = None if plan is None else schedule_of(
+        op, plan, head_dim, batch, tokens, heads, batch_invariant,
+        indptr_setting(qo_indptr, batch_invariant), causal, dtype, kv_heads, window_left,
     )  # fmt: skip
+    if out is None:
+        out = q.new_empty(tokens, heads, VALUE_DIMS[head_dim])
+    lse = q.new_empty(tokens, heads, dtype=torch.float32) if return_lse else None
+    _NATIVE[op][variant](
+        q, *keys, qo_indptr, kv_indptr, head_dim**-0.5 if sm_scale is None else sm_scale, causal,
+        window_left, 0.0 if logits_soft_cap is None else logits_soft_cap, mask, padded_mask,
+        alibi_slopes, *(_NO_ROPE if rope is None else _rope_fields(op, rope)),
+        *(_UNSCALED if k_scale is None else _tensor_and_factor(op, "k_scale", k_scale)),
+        *(_UNSCALED if v_scale is None else _tensor_and_factor(op, "v_scale", v_scale)),
+        sinks, batch_invariant, schedule, out, lse,
+    )  # fmt: skip
+    return (out, lse) if return_lse else out
 
 
+def _with_options_of_paged_attention(op: Callable[P, Any]) -> Callable[P, Any]:
+    """Spells out `**options` for `help` and `inspect`."""
+    own, paged = inspect.signature(op), inspect.signature(paged_attention).parameters
+    *named, _ = own.parameters.values()
+    options = [
+        p for p in paged.values() if p.kind is p.KEYWORD_ONLY and p.name not in own.parameters
+    ]
+    vars(op)["__signature__"] = own.replace(parameters=named + options)
+    return op
+
+
+@_with_options_of_paged_attention
 def ragged_attention(
-    q: Tensor, k: Tensor, v: Tensor, qo_indptr: Tensor, kv_indptr: Tensor, *,
-    sm_scale: float | None = None, causal: bool = True, window_left: int = -1,
-    logits_soft_cap: float | None = None, mask: Tensor | None = None, padded_mask: bool = False,
-    alibi_slopes: Tensor | None = None, rope: AttentionRope | None = None, k_scale: Scale = None,
-    v_scale: Scale = None, sinks: Tensor | None = None, plan: AttentionPlan | None = None,
-    batch_invariant: bool = False, out: Tensor | None = None, return_lse: bool = False,
-) -> Any:  # fmt: skip
+    q: Tensor, k: Tensor, v: Tensor, qo_indptr: Tensor, kv_indptr: Tensor, **options: Any
+) -> Any:
     """Attention over keys that lie one request after another. Otherwise as `paged_attention`.
 
     k, v: [keys, kv_heads, head_dim or value_dim].
     qo_indptr, kv_indptr: [batch + 1], marking each request's query tokens and its keys.
     plan: made with `kv_indptr.diff()` as its `kv_lens`.
     """
-    op = "ragged_attention"
-    q_shape, kv_heads = checked_shape(op, "q", q, 3), checked_shape(op, "k", k, 3)[1]
-    checked_shape(op, "qo_indptr", qo_indptr, 1)
-    batch = checked_shape(op, "kv_indptr", kv_indptr, 1)[0] - 1
-    return _attend(
-        op, (q, k, v, None, None, qo_indptr, kv_indptr), q_shape, kv_heads, batch,
-        sm_scale, causal, window_left, logits_soft_cap, mask, padded_mask, alibi_slopes, rope,
-        k_scale, v_scale, sinks, plan, batch_invariant, out, return_lse,
-    )  # fmt: skip
+    no_pages: Any = _Ragged()
+    return paged_attention(
+        q, k, v, no_pages, no_pages, qo_indptr=qo_indptr, kv_indptr=kv_indptr, **options
+    )

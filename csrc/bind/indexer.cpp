@@ -9,10 +9,9 @@ namespace {
 using enum DType;
 
 // `bytes_are_fnuz` is the flavour of the codes in a uint8 cache.
-void indexer_scores(const Call& call, const TensorView& q, const TensorView& weights,
-                    const TensorView& k_cache, const TensorView& page_table,
-                    const TensorView& kv_lens, const OptionalTensor& qo_indptr, int64_t max_kv_len,
-                    bool preshuffle, bool bytes_are_fnuz, const TensorView& out) {
+AL_OP(indexer_scores, const TensorView& q, const TensorView& weights, const TensorView& k_cache,
+      const TensorView& page_table, const TensorView& kv_lens, const OptionalTensor& qo_indptr,
+      int64_t max_kv_len, bool preshuffle, bool bytes_are_fnuz, const TensorView& out) {
   const auto [tokens, heads, _] = check(q).dims("tokens", "heads", "head_dim");
   check(q)
       .shape({tokens, heads, Dim("head_dim", kIndexerDim)})
@@ -50,7 +49,6 @@ void indexer_scores(const Call& call, const TensorView& q, const TensorView& wei
       },
       call.stream());
 }
-AL_EXPORT(indexer_scores);
 
 }  // namespace
 }  // namespace aiter_like

@@ -22,20 +22,16 @@ SlotList checked_slot_list(const Call& call, const TensorView& slots, const Opti
   };
 }
 
-// Exactly one of `plan`, which is only read, and `schedule`, which is filled here, is given.
-void sparse_mla_attention(const Call& call, const TensorView& q_nope, const OptionalTensor& q_pe,
-                          const TensorView& ckv_cache, const OptionalTensor& kpe_cache,
-                          const TensorView& slots, const OptionalTensor& slot_lens,
-                          const OptionalTensor& ckv_scale, const OptionalTensor& kpe_scale,
-                          const OptionalTensor& extra_ckv_cache,
-                          const OptionalTensor& extra_kpe_cache, const OptionalTensor& extra_slots,
-                          const OptionalTensor& extra_slot_lens,
-                          const OptionalTensor& extra_ckv_scale,
-                          const OptionalTensor& extra_kpe_scale, const OptionalTensor& q_scale,
-                          const OptionalTensor& sinks, double sm_scale, bool value_includes_pe,
-                          bool batch_invariant, bool skips_bad_slots, const OptionalTensor& plan,
-                          const TensorView& out, const OptionalTensor& lse,
-                          const OptionalTensor& max_logits) {
+AL_OP(sparse_mla_attention, const TensorView& q_nope, const OptionalTensor& q_pe,
+      const TensorView& ckv_cache, const OptionalTensor& kpe_cache, const TensorView& slots,
+      const OptionalTensor& slot_lens, const OptionalTensor& ckv_scale,
+      const OptionalTensor& kpe_scale, const OptionalTensor& extra_ckv_cache,
+      const OptionalTensor& extra_kpe_cache, const OptionalTensor& extra_slots,
+      const OptionalTensor& extra_slot_lens, const OptionalTensor& extra_ckv_scale,
+      const OptionalTensor& extra_kpe_scale, const OptionalTensor& q_scale,
+      const OptionalTensor& sinks, double sm_scale, bool value_includes_pe, bool batch_invariant,
+      bool skips_bad_slots, const OptionalTensor& plan, const TensorView& out,
+      const OptionalTensor& lse, const OptionalTensor& max_logits) {
   const QueryDims q = checked_query_dims(call, q_nope, q_pe, out, sm_scale, value_includes_pe);
   const SourceTensors queries{q_nope, q_pe, q_scale, q_scale, "q_scale", "q_scale"};
   const SourceTensors cache{ckv_cache, kpe_cache, ckv_scale, kpe_scale, "ckv_scale", "kpe_scale"};
@@ -43,21 +39,17 @@ void sparse_mla_attention(const Call& call, const TensorView& q_nope, const Opti
   const auto checked_cache = [&](const SourceTensors& tensors) {
     return checked_source(tensors, any("pages"), any("page_size"), q.latent, q.rope, dtype);
   };
-  SparseMLAParams p{
-      .dtype = dtype,
-      .sources = {checked_source(queries, q.tokens, q.heads, q.latent, q.rope, dtype),
-                  checked_cache(cache)},
-      .has_fp8 = queries.has_fp8() || cache.has_fp8(),
-      .lists = {checked_slot_list(call, slots, slot_lens, ckv_cache, q.tokens)},
-      .skips_bad_slots = skips_bad_slots,
-      .max_logits = strided<2>(max_logits),
-      .sm_scale = float(sm_scale),
-  };
+  SparseMLAParams p{};
+  p.group = FastDiv::by(q.heads), p.dtype = dtype, p.sm_scale = sm_scale;
+  p.sources[p.kQueries] = checked_source(queries, q.tokens, q.heads, q.latent, q.rope, dtype);
+  p.sources[p.kCache] = checked_cache(cache);
+  p.lists[0] = checked_slot_list(call, slots, slot_lens, ckv_cache, q.tokens);
+  p.skips_bad_slots = skips_bad_slots;
+  p.max_logits = strided<2>(max_logits);
   if (extra_ckv_cache) {
     const SourceTensors extra{*extra_ckv_cache, extra_kpe_cache,   extra_ckv_scale,
                               extra_kpe_scale,  "extra_ckv_scale", "extra_kpe_scale"};
     p.sources[p.kExtraCache] = checked_cache(extra);
-    p.has_fp8 |= extra.has_fp8();
     p.lists[1] =
         checked_slot_list(call, extra_slots.value(), extra_slot_lens, *extra_ckv_cache, q.tokens);
     p.extra_begin = round_up(p.lists[0].entries, kMLAMostTileKeys);
@@ -70,21 +62,23 @@ void sparse_mla_attention(const Call& call, const TensorView& q_nope, const Opti
                 .batch = int(q.tokens),
                 .tokens = int(q.tokens),
                 .fixed_keys = p.extra_begin + (last.lens ? 0 : last.entries),
-                .heads = FastDiv::by(q.heads),
+                .heads = p.group,
                 .bad_length = last.bad_length};
   ScheduleShape shape = mla_shape(call, p.requests, mla_tile(q.heads));
   if (extra_ckv_cache) shape.tile_keys = kMLAMostTileKeys;  // no tile may span both caches
   // An invariant plan cuts by length, but a list's padding, which counts here, may follow the
   // batch.
   const OptionalTensor& usable_plan = batch_invariant ? OptionalTensor{} : plan;
-  const PlanParams planning = Carver::carve(call, usable_plan, [&](Carver& carver) {
-    return carve_plan(carver, p.requests, shape, batch_invariant);
+  const PlanParams planning = BumpAllocator::lay_out(call, usable_plan, [&](BumpAllocator& memory) {
+    return allocate_plan(memory, p.requests, shape, batch_invariant);
   });
   p.schedule = planning.schedule;
   p.output = checked_output(call, out, lse, sinks, planning, q.tokens, q.heads, q.value);
-  if (out.numel() > 0) plan_attend_and_merge(call, planning, usable_plan, p);
+  p.features = mla_features(p) | kSlotList;
+  const ScaleTensors scales =
+      single_scales(call, {&q_scale, &ckv_scale, &kpe_scale, &extra_ckv_scale, &extra_kpe_scale});
+  if (out.numel() > 0) plan_attend_and_merge(call, planning, usable_plan, p, scales);
 }
-AL_EXPORT(sparse_mla_attention);
 
 }  // namespace
 }  // namespace aiter_like

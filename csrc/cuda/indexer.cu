@@ -1,4 +1,4 @@
-#include "kernels/indexer/scores.h"
+#include "kernels/attention/indexer/scores.h"
 
 namespace aiter_like {
 

@@ -1,11 +1,11 @@
-#include "kernels/indexer/scores.h"
-#include "square_matrix.h"
+#include "kernels/attention/indexer/scores.h"
+#include "matrix32.h"
 
 namespace aiter_like {
 
 // Not measured.
 template <int kMostHeads>
-using Indexer = IndexerScores<SquareMatrix<fp16>, kMostHeads, 2>;
+using Indexer = IndexerScores<WaveMatrix32<fp16>, kMostHeads, 2>;
 
 // gfx942's LDS holds two blocks only if they leave no room for the most heads.
 void launch(const IndexerParams& p, const Stream& stream) {

@@ -258,6 +258,7 @@ struct BoundOp {
   Export function;
   std::string op;
   std::vector<std::string> names;
+  std::vector<size_t> positions;  // of each of those among the function's parameters
   Set written;
   Set in_place[Export::kMaxParameters], may_overlap[Export::kMaxParameters];  // each one's partners
 
@@ -269,9 +270,10 @@ struct BoundOp {
     std::vector<Operand> operands;
     operands.reserve(names.size());
     for (size_t i = 0; i < names.size(); ++i) {
-      Argument& argument = arguments[i];
-      reader.read(objects[i], names[i].c_str(), function.parameters[i], argument);
-      if (argument.present && function.parameters[i].kind == Parameter::kTensor) {
+      Argument& argument = arguments[positions[i]];
+      const Parameter parameter = function.parameters[positions[i]];
+      reader.read(objects[i], names[i].c_str(), parameter, argument);
+      if (argument.present && parameter.kind == Parameter::kTensor) {
         operands.emplace_back(objects[i], argument.tensor, i);
       }
       for (size_t item = 0; item < argument.tensors.size(); ++item) {
@@ -398,6 +400,15 @@ PyObject* call_bound_op(PyObject* capsule, PyObject* const* objects, Py_ssize_t 
   return nullptr;
 }
 
+// Where the function has the stub's `index`-th parameter.
+size_t position_in(const Export& function, const std::string& name, size_t index) {
+  if (!*function.declaration) return index;
+  const std::string all = concat(function.declaration, ",");
+  const size_t at = all.find(concat(" ", name, ","));
+  if (at == all.npos) throw TypeError(concat(function.name, " has no parameter ", name));
+  return std::count(all.begin(), all.begin() + at, ',');
+}
+
 py::object bind(const std::string& function, const std::string& op, const py::list& names,
                 const py::iterable& written, const py::iterable& in_place,
                 const py::iterable& may_overlap) {
@@ -408,7 +419,11 @@ py::object bind(const std::string& function, const std::string& op, const py::li
                              " has ", int(candidate.parameters.size())));
     }
     auto* bound = new BoundOp{candidate, op, {}};  // never freed: fault sites point into it
-    for (py::handle name : names) bound->names.push_back(name.cast<std::string>());
+    for (py::handle name : names) {
+      bound->names.push_back(name.cast<std::string>());
+      bound->positions.push_back(
+          position_in(candidate, bound->names.back(), bound->positions.size()));
+    }
     const auto index = [&](py::handle name) { return names.attr("index")(name).cast<size_t>(); };
     const auto join = [&](const py::iterable& pairs, BoundOp::Set* partners) {
       for (py::handle pair : pairs) {

@@ -109,6 +109,7 @@ struct Export {
   static constexpr size_t kMaxParameters = 40;
 
   const char* name;
+  const char* declaration;  // of the parameters, if they are bound by name
   std::vector<Parameter> parameters;
   void (*invoke)(const Call&, const Argument*);
 };
@@ -116,19 +117,29 @@ struct Export {
 std::vector<Export>& exports();
 
 template <auto kFunction, class... T>
-bool export_function(const char* name, void (*)(const Call&, T...)) {
+bool export_function(const char* name, const char* declaration, void (*)(const Call&, T...)) {
   static_assert(sizeof...(T) <= Export::kMaxParameters);
   const auto invoke = [](const Call& call, const Argument* arguments) {
     [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
       kFunction(call, Passing<std::remove_cvref_t<T>>::get(arguments[kIndex])...);
     }(std::index_sequence_for<T...>{});
   };
-  exports().push_back({name, {Passing<std::remove_cvref_t<T>>::kParameter...}, invoke});
+  exports().push_back(
+      {name, declaration, {Passing<std::remove_cvref_t<T>>::kParameter...}, invoke});
   return true;
 }
 
-// Makes `void function(const Call&, ...)` available to a `compile_ops` stub of the same name.
-#define AL_EXPORT(function) \
-  [[maybe_unused]] const bool function##_exported = export_function<function>(#function, function)
+// Makes `void function(const Call&, ...)` available to a `compile_ops` stub of the same name, whose
+// parameters are in the same order.
+#define AL_EXPORT(function, ...)                    \
+  [[maybe_unused]] const bool function##_exported = \
+      export_function<function>(#function, "" #__VA_ARGS__, function)
+
+// Begins and exports `void function(const Call& call, ...)`. The stub's parameters are matched with
+// these by name, in any order.
+#define AL_OP(function, ...)               \
+  void function(const Call&, __VA_ARGS__); \
+  AL_EXPORT(function, __VA_ARGS__);        \
+  void function(const Call& call, __VA_ARGS__)
 
 }  // namespace aiter_like

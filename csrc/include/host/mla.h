@@ -16,8 +16,6 @@ struct SourceTensors {
   const OptionalTensor& rope_scale;
   const char* latent_scale_name;
   const char* rope_scale_name;
-
-  bool has_fp8() const { return is_fp8(latent.dtype) || (rope && is_fp8(rope->dtype)); }
 };
 
 // The 16-bit type that the products are computed in: the inputs' own, if any has one.
@@ -60,10 +58,12 @@ inline RowSource checked_source(const SourceTensors& t, Dim outer, Dim inner, Di
                           t.latent_scale_name, " is given, got ", t.latent.dtype);
   check(t.latent).require(t.rope || rope_dim == 0, "come with a rope part of ", rope_dim);
   RowSource source{checked_field(t.latent, t.latent_scale, t.latent_scale_name, dtype), {}};
+  const bool has_rope_scale = t.rope_scale && &t.rope_scale != &t.latent_scale;
+  if (has_rope_scale) check(*t.rope_scale).one_element().dtype({DType::kF32});
   if (!t.rope) return source;
   check(*t.rope).shape(
       {Dim(outer.name, t.latent.size(0)), Dim(inner.name, t.latent.size(1)), rope_dim});
-  if (t.rope_scale && &t.rope_scale != &t.latent_scale) {
+  if (has_rope_scale) {
     check(*t.rope).require(is_fp8(t.rope->dtype), "be fp8 if ", t.rope_scale_name,
                            " is given, got ", t.rope->dtype);
   }
@@ -102,8 +102,23 @@ inline QueryDims checked_query_dims(const Call& call, const TensorView& q_nope,
 inline ScheduleShape mla_shape(const Call& call, const Requests& requests, const MLATile& tile) {
   ScheduleShape shape = schedule_shape(requests, tile.rows, tile.keys,
                                        call.stream().compute_units * tile.blocks_per_unit);
-  shape.is_narrow = tile.is_narrow;
+  shape.has_cheap_splits = tile.has_cheap_splits;
   return shape;
+}
+
+// Scales for groups of columns are part of a cache, where unused ones may hold anything.
+inline ScaleTensors single_scales(const Call& call,
+                                  std::initializer_list<const OptionalTensor*> tensors) {
+  return scale_tensors(call, tensors, 2);
+}
+
+// The tile and the element formats.
+template <int kCaches>
+Features mla_features(const MLACore<kCaches>& p) {
+  Features features = tile_feature(p.schedule.shape.tile_rows);
+  for (const RowSource& source : p.sources)
+    features |= format_feature(source.latent.data.dtype) | format_feature(source.rope.data.dtype);
+  return features;
 }
 
 }  // namespace aiter_like

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "host/call.h"
-#include "params/schedule.h"
+#include "params/attention_core.h"
 
 namespace aiter_like {
 
@@ -29,7 +29,8 @@ inline Requests checked_requests(const Call& call, const TensorView& kv_lens,
   };
 }
 
-// How many tiles of rows most requests have, as far as the host can tell, sets the gang's size.
+// How many tiles of rows most requests have, as far as the host can tell, sets the CTA group's
+// size.
 inline ScheduleShape schedule_shape(const Requests& requests, int tile_rows, int tile_keys,
                                     int blocks) {
   const bool looks_even = requests.batch > 0 && requests.tokens % requests.batch == 0;
@@ -37,24 +38,24 @@ inline ScheduleShape schedule_shape(const Requests& requests, int tile_rows, int
       std::min(looks_even ? requests.tokens / requests.batch : 1, requests.most_tokens);
   const int tiles = std::max(ceil_div(tokens * requests.heads.divisor, tile_rows), 1);
   const int size = std::min(tiles <= 8 ? tiles : tiles % 4 && tiles % 3 == 0 ? 3 : 4, blocks);
-  return {tile_rows, tile_keys, size, std::min(blocks / size, kMaxGangs)};
+  return {tile_rows, tile_keys, size, std::min(blocks / size, kMaxCtaGroups)};
 }
 
 // Hands out consecutive pieces of memory.
-class Carver {
+class BumpAllocator {
  public:
-  // Returns `lay_out(carver)`, which is first run without memory to learn how much it takes. That
-  // comes from `given`, a tensor that Python sized (ops/plan.py), or else is scratch.
-  template <class LayOut>
-  static auto carve(const Call& call, const OptionalTensor& given, LayOut lay_out) {
-    Carver carver;
-    lay_out(carver);
-    const Dim bytes("bytes", std::exchange(carver.used_, 0));
+  // Returns `allocate(memory)`, which is first run without memory to learn how much it takes. That
+  // comes from `given`, a tensor that Python sized (plan_attention), or else is scratch.
+  template <class Allocate>
+  static auto lay_out(const Call& call, const OptionalTensor& given, Allocate allocate) {
+    BumpAllocator memory;
+    allocate(memory);
+    const Dim bytes("bytes", std::exchange(memory.used_, 0));
     if (given) {
       check(*given).shape({any("bytes")}).dtype({DType::kU8}).dense_rows(16).at_least(0, bytes);
     }
-    carver.memory_ = given ? given->data : call.scratch(bytes);
-    return lay_out(carver);
+    memory.memory_ = given ? given->data : call.scratch(bytes);
+    return allocate(memory);
   }
 
   template <class T>
@@ -68,32 +69,33 @@ class Carver {
   int64_t used_ = 0;
 };
 
-// Cuts one-token requests into fixed parts: as many as keep each within `most_rows` partial rows.
-inline void allow_fixed_parts(const Call& call, const Requests& requests, int most_rows,
-                              ScheduleShape& shape) {
+// Cuts one-token requests into fixed splits: as many as keep each within `most_rows` partial rows.
+inline void allow_fixed_splits(const Call& call, const Requests& requests, int most_rows,
+                               ScheduleShape& shape) {
   const int heads = requests.heads.divisor * requests.head_sets;
   if (2 * heads > most_rows) return;
-  shape.fixed_parts = std::min(most_rows / heads, kMaxFixedParts);
-  shape.part_rows = requests.heads.divisor;
+  shape.fixed_splits = std::min(most_rows / heads, kMaxFixedSplits);
+  shape.partial_rows = requests.heads.divisor;
   call.count("the rows of partial results, with batch_invariant,",
-             int64_t{requests.batch} * heads * shape.fixed_parts);
+             int64_t{requests.batch} * heads * shape.fixed_splits);
 }
 
-inline PlanParams carve_plan(Carver& carver, const Requests& requests, const ScheduleShape& shape,
-                             bool batch_invariant) {
+inline PlanParams allocate_plan(BumpAllocator& memory, const Requests& requests,
+                                const ScheduleShape& shape, bool batch_invariant) {
   const int heads = requests.heads.divisor;
-  const bool fit_one_unit = int64_t{requests.most_tokens} * heads <= shape.unit_rows();
-  const int further_units = fit_one_unit ? 0 : requests.tokens * heads / shape.unit_rows();
-  const int max_units =
-      requests.head_sets * (requests.batch * shape.fixed_parts + 2 + further_units);
-  const int ranges = shape.fixed_parts > 1 ? requests.sets_in_batch() : shape.gangs;
+  const bool fit_one_work_tile = int64_t{requests.most_tokens} * heads <= shape.work_tile_rows();
+  const int further_work_tiles =
+      fit_one_work_tile ? 0 : requests.tokens * heads / shape.work_tile_rows();
+  const int max_work_tiles =
+      requests.head_sets * (requests.batch * shape.fixed_splits + 2 + further_work_tiles);
+  const int ranges = shape.fixed_splits > 1 ? requests.sets_in_batch() : shape.cta_groups;
   return {
       .requests = requests,
-      .schedule = {shape, carver.take<WorkItem>(shape.gangs + max_units),
-                   carver.take<MergeSummary>(1), carver.take<MergeRange>(ranges)},
-      .first_unit = carver.take<int64_t>(requests.batch + 2),
-      .unit_start = carver.take<int64_t>(max_units + 1),
-      .max_units = max_units,
+      .schedule = {shape, memory.take<WorkItem>(shape.cta_groups + max_work_tiles),
+                   memory.take<MergeSummary>(1), memory.take<MergeRange>(ranges)},
+      .first_work_tile = memory.take<int64_t>(requests.batch + 2),
+      .work_tile_start = memory.take<int64_t>(max_work_tiles + 1),
+      .max_work_tiles = max_work_tiles,
       .may_split = !batch_invariant,
   };
 }
@@ -122,18 +124,18 @@ inline AttentionOutput checked_output(const Call& call, const TensorView& out,
   if (lse) check(*lse).shape({tokens, heads}).dtype({DType::kF32}).writable();
   if (sinks) check(*sinks).shape({heads}).dtype({DType::kF32}).contiguous();
   const ScheduleShape& shape = plan.schedule.shape;
-  const int64_t fixed = int64_t{plan.requests.sets_in_batch()} * shape.fixed_parts;
-  // Without fixed parts, only a gang's two ends are split.
-  const int64_t rows = (shape.fixed_parts > 1 ? fixed
-                        : plan.may_split      ? 2 * shape.gangs
-                                              : 0) *
-                       shape.part_rows;
-  return Carver::carve(call, {}, [&](Carver& carver) {
+  const int64_t fixed = int64_t{plan.requests.sets_in_batch()} * shape.fixed_splits;
+  // Without fixed splits, only a CTA group's two ends are split.
+  const int64_t rows = (shape.fixed_splits > 1 ? fixed
+                        : plan.may_split       ? 2 * shape.cta_groups
+                                               : 0) *
+                       shape.partial_rows;
+  return BumpAllocator::lay_out(call, {}, [&](BumpAllocator& memory) {
     return AttentionOutput{strided<2>(out),
                            strided<2>(lse),
                            sinks ? sinks->as<float>() : nullptr,
-                           carver.take<bf16>(rows * width),
-                           carver.take<float>(rows),
+                           memory.take<bf16>(rows * width),
+                           memory.take<float>(rows),
                            {FastDiv::by(heads)},
                            int(width)};
   });
@@ -145,13 +147,56 @@ inline Profiler checked_profiler(const OptionalTensor& records) {
   return {records->as<int64_t>(), int(records->size(0) - 1)};
 }
 
+// `cache` is [pages, page_size, ...]. With `kv_indptr` the table is flat.
+inline PageTable checked_page_table(const Call& call, const TensorView& page_table,
+                                    const OptionalTensor& kv_indptr, const TensorView& kv_lens,
+                                    const TensorView& cache) {
+  const Dim batch("batch", kv_lens.size(0));
+  if (kv_indptr) {
+    check(page_table).shape({any("entries")});
+    check(*kv_indptr).shape({Dim("batch+1", batch + 1)}).dtype(kIndexTypes);
+  } else {
+    check(page_table).shape({batch, any("max_pages")});
+  }
+  check(page_table).dtype(kIndexTypes);
+  check(cache).at_least(1, Dim("page_size", 1));
+  return {
+      .table = strided<2>(kv_indptr ? page_table.unsqueeze(0) : page_table),
+      .indptr = indices(kv_indptr),
+      .entries = call.count("the page table's length", page_table.size(-1)),
+      .page_size = FastDiv::by(call.count("page_size", cache.size(1))),
+      .pages = call.bound(page_table, call.count("pages", cache.size(0)),
+                          "holds a page past the cache; its keys were skipped"),
+      .overrun = call.fault(kv_lens,
+                            "holds a length that exceeds the request's pages in page_table; the "
+                            "rest was skipped"),
+  };
+}
+
+// For the merge kernel to check. Each of these is absent, or holds one value or a vector of them.
+// Those with more axes than `most_axes` are left out.
+inline ScaleTensors scale_tensors(const Call& call,
+                                  std::initializer_list<const OptionalTensor*> tensors, int most_axes = TensorView::kMaxRank) {
+  ScaleTensors all{};
+  for (const OptionalTensor* tensor : tensors) {
+    if (!*tensor || (*tensor)->rank > most_axes) continue;
+    const TensorView& t = **tensor;
+    all.each[all.count++] = {{t.data, {t.rank ? t.stride(-1) * t.item_bytes : 0}, t.dtype},
+                             int(t.numel()),
+                             call.fault(t, "is not positive and finite, so the output is wrong")};
+  }
+  return all;
+}
+
+// The three launches of attention. A `plan` stands in for the first.
 template <class Params>
 void plan_attend_and_merge(const Call& call, const PlanParams& planning, const OptionalTensor& plan,
-                           const Params& p, Profiler profiler = {}) {
+                           const Params& p, const ScaleTensors& scales, Profiler profiler = {}) {
   if (!plan) launch(planning, call.stream());
   launch(p, call.stream());
   const Fault stale = plan ? call.fault(*plan, "was made for other lengths or qo_indptr") : Fault{};
-  launch(MergeSplitsParams{p.requests, stale, p.schedule, p.output, profiler}, call.stream());
+  launch(MergeSplitsParams{p.requests, stale, p.schedule, p.output, profiler, scales},
+         call.stream());
 }
 
 }  // namespace aiter_like

@@ -1,11 +1,11 @@
 // Multi-head and grouped-query attention, over paged or ragged keys.
 //
 // A tile's rows are the (query token, head) pairs that read one KV head, so a group's keys are
-// loaded once. Narrow tiles, for decode, take a crew of one or more waves each, and a gang is
-// neighbouring KV heads. Wide tiles take a block each, and have no gangs.
+// loaded once. In decode, a CTA group is neighbouring KV heads, and each member is one or more
+// split-KV warps. In prefill, a CTA group is one CTA.
 #pragma once
 
-#include "params/schedule.h"
+#include "params/attention_core.h"
 
 // A module serves one dtype and one pair of head sizes.
 #ifndef AL_ELEMENT
@@ -16,26 +16,17 @@
 
 namespace aiter_like {
 
-constexpr int kNarrowRows = 16, kNarrowKeys = 32, kWideRows = 128, kWideKeys = 128;
+constexpr int kDecodeRows = 16, kDecodeKeys = 32, kPrefillRows = 128, kPrefillKeys = 128;
 
-// Where each request's keys are. Without a table, all lie in one page, cut up by `indptr`.
-struct KeyPages {
-  Strided<2> table;  // [batch, entries]; if flat, the first stride is zero
-  Indices indptr;    // [batch + 1], unless the table has a row for each request
-  bool is_ragged;
-  int entries;
-  FastDiv page_size;
-  Bound pages;
-  Fault overrun;  // a request has more keys than its pages hold
-};
+constexpr Features kAnyGqaOption =
+    kRagged | kWindow | kCustomMask | kAnySoftCap | kAlibi | kAnyFormat | kUnrotatedRows;
 
 struct HeadScale {
   Strided<1> values;  // [kv_heads], optional
   float constant;
-  float nudge;  // stands in for a scale of 0, and is too small to change another
 
   AL_HOST_DEVICE float of(int kv_head) const {
-    return values ? constant * *values.at<float>(kv_head) + nudge : constant;
+    return values ? constant * *values.at<float>(kv_head) : constant;
   }
 };
 
@@ -54,19 +45,14 @@ struct OnTheFlyRope {
   Indices q_positions, k_offsets;
 };
 
-struct AttentionParams {
-  Strided<2> q;     // [tokens, heads]
-  Strided<3> k, v;  // [pages, page_size, kv_heads]; 16-bit or e4m3
-  FastDiv group;    // query heads to a KV head
-  KeyPages key_pages;
-  Requests requests;
-  Schedule schedule;
-  int crews_per_unit;  // for narrow tiles only
-  int* tickets;        // how many units have left the queue; for wide tiles only
-  AttentionOutput output;
+struct AttentionParams : AttentionCore {
+  static constexpr bool kHasKvHeads = true;
+
+  Strided<2> q;        // [tokens, heads]
+  Strided<3> k, v;     // [pages, page_size, kv_heads]; 16-bit or e4m3
+  int tiles_per_unit;  // decode: how many tiles a compute unit works on at once
+  int* tile_counter;   // prefill: how many work tiles have been handed out dynamically
   HeadScale score_scale, value_scale;
-  float soft_cap;
-  const float* alibi_slopes;
   CustomMask mask;
   OnTheFlyRope rope;
 };
@@ -75,14 +61,12 @@ struct AttentionParams {
 struct AttentionVariant {
   DType dtype;
   int key_dim, value_dim;
-  int wide_rows;
-  int narrow_waves;  // resident on one compute unit
-  bool has_crews;    // of more than one wave
+  int prefill_rows;
+  int decode_waves;         // resident on one compute unit
+  bool has_split_kv_warps;  // several waves can share a decode tile
 };
 
 AttentionVariant attention_variant();
 void launch(const AttentionParams& params, const Stream& stream);
-void launch_narrow_attention(const AttentionParams& params, const Stream& stream);
-void launch_wide_attention(const AttentionParams& params, const Stream& stream);
 
 }  // namespace aiter_like

@@ -1,8 +1,8 @@
-// How attention work is dealt out to persistent blocks, and how split results come together.
+// How attention work is dealt out to persistent CTAs, and how split results come together.
 //
-// A request's rows are its (query token, head) pairs, heads fastest. A block works on `tile_rows`
-// of them; a gang of blocks takes neighbouring tiles (a unit) through the same keys at the same
-// time, so that all but one find those keys in L2.
+// A request's rows are its (query token, head) pairs, heads fastest. A CTA works on `tile_rows` of
+// them. The CTAs of a group take neighbouring tiles, together one work tile, through the same keys
+// at the same time, so that all but one find those keys in L2.
 //
 // Heads that read different keys may be cut into equal sets. Each set then has rows of its own.
 #pragma once
@@ -12,49 +12,49 @@
 namespace aiter_like {
 
 constexpr int kMaxKeys = 1 << 24;  // in one request
-constexpr int kMaxGangs = 1023;
+constexpr int kMaxCtaGroups = 1023;
 
-// Where a result may not depend on the rest of the batch, a request with one query is cut by its
-// own length alone, into at most kMaxFixedParts equal parts. These have up to kFixedPartKeys if
-// they can, and there are at least two if the request has more than the shape's `uncut_keys`.
-constexpr int kMaxFixedParts = 8, kFixedPartKeys = 4096;
+// Where a result may not depend on the rest of the batch, a request with one query is split by its
+// own length alone, into at most kMaxFixedSplits equal KV splits. These have up to kFixedSplitKeys
+// if they can, and there are at least two if the request has more than the shape's `unsplit_keys`.
+constexpr int kMaxFixedSplits = 8, kFixedSplitKeys = 4096;
 
-// As a gang's first item's `next`: gangs take the remaining units in order, as each comes free.
-constexpr int kFromQueue = -2;
+// As the `next` of a CTA group's first item: the rest come from a tile counter, in order.
+constexpr int kDynamic = -2;
 
-// One unit's rows against a range of its keys.
+// One work tile's rows against a range of its keys.
 struct alignas(16) WorkItem {
   int key_begin, key_end;
-  int first_row;                  // of the unit, within its request
-  int next;                       // this gang's next item, or -1
+  int first_row;                  // of the work tile, within its request
+  int next;                       // this CTA group's next item, or -1
   int request;                    // -1 for query tokens that belong to none
   int first_token, tokens, keys;  // of the whole request
-  int partial;                    // where the result goes if the unit is split; else -1
+  int partial;                    // where the result goes if the work tile is split; else -1
   int head_set;
 };
 
-// A split unit, whose parts are consecutive partial results.
+// A work tile whose KV splits are consecutive partial results.
 struct alignas(16) MergeRange {
   int first_row;  // among all rows of the batch, as BatchRows numbers them
   int rows;
-  int first_partial, parts;
+  int first_partial, splits;
 };
 
 struct alignas(16) MergeSummary {
-  int units, ranges;
-  int most_parts;  // of any range; 0 where that may not affect the order of merging
+  int work_tiles, ranges;
+  int most_splits;  // of any range; 0 where that may not affect the order of merging
 };
 
 struct ScheduleShape {
   int tile_rows, tile_keys;
-  int gang_size, gangs;
-  bool is_narrow = false;  // parts cost little, and the merge can wait
-  int fixed_parts = 1;     // the most, in a batch-invariant schedule
-  int uncut_keys = kFixedPartKeys;
-  int part_rows = tile_rows * gang_size;  // from one partial result to the next
+  int group_ctas, cta_groups;
+  bool has_cheap_splits = false;  // tiles are small, and the merge kernel fits beside them
+  int fixed_splits = 1;           // the most, in a batch-invariant schedule
+  int unsplit_keys = kFixedSplitKeys;
+  int partial_rows = tile_rows * group_ctas;  // from one partial result to the next
 
-  AL_HOST_DEVICE int unit_rows() const { return tile_rows * gang_size; }
-  AL_HOST_DEVICE int blocks() const { return gangs * gang_size; }
+  AL_HOST_DEVICE int work_tile_rows() const { return tile_rows * group_ctas; }
+  AL_HOST_DEVICE int blocks() const { return cta_groups * group_ctas; }
 };
 
 // The requests of a batch.
@@ -88,7 +88,7 @@ struct BatchRows : FastDiv {
 
 struct Schedule {
   ScheduleShape shape;
-  WorkItem* items;  // item g is the first of gang g
+  WorkItem* items;  // item g is the first of CTA group g
   MergeSummary* summary;
   MergeRange* merges;
 };
@@ -96,12 +96,12 @@ struct Schedule {
 struct PlanParams {
   Requests requests;
   Schedule schedule;
-  int64_t* first_unit;  // [batch + 2], scratch
-  int64_t* unit_start;  // [max_units + 1], scratch
-  int max_units;
+  int64_t* first_work_tile;  // [batch + 2], scratch
+  int64_t* work_tile_start;  // [max_work_tiles + 1], scratch
+  int max_work_tiles;
   bool may_split;
-  bool may_queue = false;  // the kernel understands kFromQueue
-  bool may_idle = false;   // half of the gangs read memory nearly as fast as all of them
+  bool may_be_dynamic = false;  // the kernel understands kDynamic
+  bool may_idle = false;        // half of the CTA groups read memory nearly as fast as all of them
 };
 
 // Spans of time that kernels record when built with AL_PROFILE.
@@ -115,10 +115,22 @@ struct AttentionOutput {
   Strided<2> out;      // [tokens, heads, width], 16-bit
   Strided<2> lse;      // [tokens, heads], optional
   const float* sinks;  // [heads], optional
-  bf16* partial_out;   // [partials, part_rows, width], normalised; its true dtype is that of `out`
-  float* partial_lse;  // [partials, part_rows]
+  bf16* partial_out;   // [partials, partial_rows, width], normalised, in the dtype of `out`
+  float* partial_lse;  // [partials, partial_rows]
   BatchRows heads;
   int width;
+};
+
+// Scales that the caller gave as tensors. The merge kernel checks them while attention runs.
+struct ScaleTensors {
+  struct Scale {
+    Strided<1> values;  // fp32
+    int count;
+    Fault is_bad;
+  };
+
+  Scale each[5];
+  int count;
 };
 
 struct MergeSplitsParams {
@@ -127,6 +139,7 @@ struct MergeSplitsParams {
   Schedule schedule;
   AttentionOutput output;
   Profiler profiler;
+  ScaleTensors scales;
 };
 
 void launch(const PlanParams& params, const Stream& stream);

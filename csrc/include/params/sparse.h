@@ -14,21 +14,11 @@ struct SlotList {
   Fault bad_length;
 };
 
-struct SparseMLAParams {
-  enum Source { kQueries, kCache, kExtraCache };
-
-  DType dtype;  // of the matrix products' operands
-  RowSource sources[3];
-  bool has_fp8;          // in any source
-  SlotList lists[2];     // into the two caches
-  int extra_begin;       // the key at which the second list starts: no tile holds keys of both
-  bool skips_bad_slots;  // a slot past its cache is padding, not a fault
-  Requests requests;
-  Schedule schedule;
-  AttentionOutput output;
+struct SparseMLAParams : MLACore<2> {
+  SlotList lists[2];      // into the two caches
+  int extra_begin;        // the key at which the second list starts: no tile holds keys of both
+  bool skips_bad_slots;   // a slot past its cache is padding, not a fault
   Strided<2> max_logits;  // [tokens, heads], optional; it starts as -inf
-  float sm_scale;
-  Profiler profiler;
 };
 
 void launch(const SparseMLAParams& params, const Stream& stream);

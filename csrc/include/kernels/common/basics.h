@@ -5,7 +5,7 @@
 //   struct Kernel {
 //     static constexpr int kThreads = 128;        // per block, unless the grid asks for fewer
 //     static constexpr int kMinBlocks = 4;        // optional: resident per compute unit
-//     static constexpr bool kStartsEarly = true;  // optional: `run` calls await_kernel_before()
+//     static constexpr bool kStartsEarly = true;  // optional: `run` calls wait_for_prior_grid()
 //     struct Shared { ... };                      // optional: the block's shared memory (LDS)
 //     static AL_DEVICE void run(const Params& p /*, Shared& shared */);
 //   };

@@ -5,7 +5,7 @@
 // memory.
 #pragma once
 
-#include "kernels/softmax/online.h"
+#include "kernels/attention/common/softmax.h"
 #include "params/merge.h"
 
 namespace aiter_like {

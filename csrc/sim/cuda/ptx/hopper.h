@@ -80,7 +80,6 @@ inline void mbarrier_wait(uint32_t barrier, uint32_t parity) {
 
 struct PendingCopy {
   uint32_t to;
-  int bytes;
   const void* from;
   int commits_since;
 };
@@ -90,18 +89,11 @@ inline std::vector<PendingCopy>& pending_copies() {
   return of_thread[threadIdx.x];
 }
 
-inline void copy_async(uint32_t to, const void* from, int bytes) {
-  if ((to | reinterpret_cast<uintptr_t>(from)) % bytes) sim::fail("a cp.async is misaligned");
-  std::memset(sim::here.shared + to, 0xFF, bytes);
-  pending_copies().push_back({to, bytes, from, 0});
-}
-
 inline void copy_16_async(uint32_t to, const void* from, bool exists) {
-  copy_async(to, exists ? from : nullptr, 16);
-}
-
-inline void copy_4_async(uint32_t to, const void* from, bool exists) {
-  copy_async(to, exists ? from : nullptr, 4);
+  if (!exists) from = nullptr;
+  if ((to | reinterpret_cast<uintptr_t>(from)) % 16) sim::fail("a cp.async is misaligned");
+  std::memset(sim::here.shared + to, 0xFF, 16);
+  pending_copies().push_back({to, from, 0});
 }
 
 inline void commit_copies() {
@@ -113,7 +105,7 @@ void wait_for_copies() {
   std::erase_if(pending_copies(), [](const PendingCopy& copy) {
     static constexpr char kZeros[16] = {};
     if (copy.commits_since <= kPending) return false;
-    std::memcpy(sim::here.shared + copy.to, copy.from ? copy.from : kZeros, copy.bytes);
+    std::memcpy(sim::here.shared + copy.to, copy.from ? copy.from : kZeros, 16);
     return true;
   });
 }

@@ -27,7 +27,7 @@ TensorMap tensor_map(int, const void* data, int64_t columns, const Axis (&axes)[
     is_valid &= axis.size > 0 && axis.box > 0 && axis.box <= 256 &&
                 (axis.size == 1 || axis.byte_stride % 16 == 0);
   }
-  if (!is_valid) runtime::fail("describe a tensor to the copy engine", "a driver would refuse it");
+  if (!is_valid) runtime::fail("describe a tensor to TMA", "a driver would refuse it");
   return map;
 }
 
@@ -42,7 +42,7 @@ inline void mbarrier_arrive_expecting(uint32_t barrier, uint32_t bytes) {
   MBarrier::at(barrier).settle(1, -int(bytes));
 }
 
-inline void copy_box(uint32_t to, const TensorMap& map, uint32_t barrier, int x, int y, int z,
+inline void tma_load(uint32_t to, const TensorMap& map, uint32_t barrier, int x, int y, int z,
                      int w = 0) {
   if (to % 128) sim::fail("a box's place in shared memory is misaligned");
   const int corner[] = {y, z, w}, rows = map.axes[0].box * map.axes[1].box * map.axes[2].box;
@@ -65,8 +65,9 @@ inline void copy_box(uint32_t to, const TensorMap& map, uint32_t barrier, int x,
   MBarrier::at(barrier).settle(0, rows * 128);
 }
 
-inline void stream_box(uint32_t to, const TensorMap& map, uint32_t barrier, int x, int y, int z) {
-  copy_box(to, map, barrier, x, y, z);
+inline void tma_load_once(uint32_t to, const TensorMap& map, uint32_t barrier, int x, int y,
+                          int z) {
+  tma_load(to, map, barrier, x, y, z);
 }
 
 }  // namespace aiter_like::ptx

@@ -1,0 +1,180 @@
+// Q K and P V for a decoding warp, for each way that a cache may hold its keys and values.
+// Queries come straight from global memory, and stay in registers.
+#pragma once
+
+#include <ptx/streaming.h>
+
+#include "kernels/common/fp8.h"
+#include "matrix.h"
+
+namespace aiter_like {
+
+// 32 rows of a cache in shared memory. They are swizzled, not padded: when cp.async writes a line
+// across a boundary of 128 bytes, it asks L2 for half as many sectors again.
+template <int kBytes>
+struct alignas(128) CachedRows {
+  static constexpr int kRows = 32, kPitch = round_up(kBytes, 128);
+
+  char bytes[kRows * kPitch];
+
+  // Of the 16 bytes that are `chunk + mine` into row `row + my_row`. Only the last two vary between
+  // lanes; `row` is a multiple of 4, and neither sum may carry.
+  AL_DEVICE uint32_t address(int row, int chunk, uint32_t my_row, uint32_t mine) const {
+    const uint32_t corner = ptx::shared_address(this) + my_row * kPitch + (mine ^ my_row % 8) * 16;
+    return (corner ^ (chunk ^ row) % 8 * 16) + row * kPitch + chunk / 8 * 128;
+  }
+
+  // Lane l brings the address of row l, or null for zeros.
+  AL_DEVICE void start_filling(const char* source) {
+    const int my_row = lane_id() / 8, mine = lane_id() % 8;
+    Array<const char*, kRows / 4> from;  // all first, since shuffles would queue behind copies
+    AL_UNROLL
+    for (int row = 0; row < kRows; row += 4) from[row / 4] = shuffle(source, row + my_row);
+    AL_UNROLL
+    for (int row = 0; row < kRows; row += 4) {
+      AL_UNROLL
+      for (int chunk = 0; chunk < kBytes / 16; chunk += 8) {
+        if (chunk + 8 > kBytes / 16 && chunk + mine >= kBytes / 16) continue;
+        ptx::stream_16_async(address(row, chunk, my_row, mine),
+                             from[row / 4] + mine * 16 + chunk * 16, from[row / 4] != nullptr);
+      }
+    }
+  }
+
+  // 8 rows and 4 chunks, to be multiplied along the rows.
+  AL_DEVICE Array<uint32_t, 4> across(int row, int chunk) const {
+    return ptx::ldmatrix(address(row, chunk, lane_id() % 8, lane_id() / 8));
+  }
+
+  // One chunk of all rows, to be multiplied down the columns.
+  AL_DEVICE Array<uint32_t, 4> down(int chunk) const {
+    return ptx::ldmatrix_transposed(address(0, chunk, lane_id(), 0));
+  }
+};
+
+// For a cache of the queries' type.
+template <class X, int kKeyDim, int kValueDim>
+struct DecodeMma16Bit : WaveMatrix<X> {
+  using Base = WaveMatrix<X>;
+  using Keys = CachedRows<kKeyDim * 2>;
+  using Values = CachedRows<kValueDim * 2>;
+  using Output = Array<Floats<kValueDim / 4>, 2>;
+  static constexpr int kOutputColumns = kValueDim, kSteps = kKeyDim / 16;
+
+  Array<Array<uint32_t, 4>, kSteps> queries{};
+
+  AL_DEVICE void load_query(int r, const X* row) {
+    AL_UNROLL
+    for (int i = 0; i < 2 * kSteps; ++i) {
+      queries[i / 2][i % 2 * 2 + r] = load<2>(row + Base::lane_column() + i * 8).word[0];
+    }
+  }
+
+  AL_DEVICE void prepare_queries() {}
+
+  AL_DEVICE auto scores(const Keys& keys) const {
+    typename Base::Scores sums{};
+    AL_UNROLL
+    for (int step = 0; step < kSteps; step += 2) {
+      AL_UNROLL
+      for (int n = 0; n < Keys::kRows / 8; ++n) {
+        const auto k = keys.across(n * 8, step * 2);
+        ptx::mma(X{}, &sums[0][2 * n], &sums[1][2 * n], queries[step], k[0], k[1]);
+        ptx::mma(X{}, &sums[0][2 * n], &sums[1][2 * n], queries[step + 1], k[2], k[3]);
+      }
+    }
+    return sums;
+  }
+
+  static AL_DEVICE void add(Output& out, const typename Base::Probs& probs, const Values& values) {
+    AL_UNROLL
+    for (int n = 0; n < kValueDim / 8; ++n) {
+      const auto v = values.down(n);
+      ptx::mma(X{}, &out[0][2 * n], &out[1][2 * n], probs[0], v[0], v[1]);
+      ptx::mma(X{}, &out[0][2 * n], &out[1][2 * n], probs[1], v[2], v[3]);
+    }
+  }
+};
+
+// For a cache of the GPU's own e4m3. One instruction widens two values to fp16, so the products are
+// in fp16, and a bf16 query is first divided by a power of two that fits it to fp16's range.
+template <class X, int kKeyDim, int kValueDim>
+struct DecodeMmaFp8 : WaveMatrix<fp16> {
+  using Keys = CachedRows<kKeyDim>;
+  using Values = CachedRows<kValueDim>;
+  using Output = Array<Floats<kValueDim / 4>, 2>;
+  static constexpr int kOutputColumns = kValueDim, kSteps = kKeyDim / 16;
+  static constexpr bool kIsScaled = std::is_same_v<X, bf16>;
+
+  // Of queries and of results, a lane has four of every sixteen columns.
+  static constexpr int kRun = 4;
+  static AL_DEVICE int lane_column() { return sharer() * kRun; }
+  static AL_DEVICE constexpr int column(int i) { return i / kRun * 16 + i % kRun; }
+
+  Array<Array<uint32_t, 4>, kSteps> queries{};  // fp16, once prepared
+  Floats<2> unscale;
+
+  AL_DEVICE void load_query(int r, const X* row) {
+    AL_UNROLL
+    for (int i = 0; i < 2 * kSteps; ++i) {
+      queries[i / 2][i % 2 * 2 + r] = load<2>(row + lane_column() + column(2 * i)).word[0];
+    }
+  }
+
+  AL_DEVICE void prepare_queries() {
+    AL_UNROLL
+    for (int r = 0; r < 2 && kIsScaled; ++r) {
+      const auto word = [&](int i) -> uint32_t& { return queries[i / 2][i % 2 * 2 + r]; };
+      float top = 0x1p-100f;
+      AL_UNROLL
+      for (int i = 0; i < 2 * kSteps; ++i) top = fmaxf(top, max_abs(unpack_pair(X{}, word(i))));
+      const int exponent = (bit_cast<int>(row_reduce(top, Max{})) >> 23) - 127 - 14;
+      unscale[r] = power_of_two(exponent);
+      AL_UNROLL
+      for (int i = 0; i < 2 * kSteps; ++i) {
+        word(i) = narrow<fp16>(unpack_pair(X{}, word(i)) * power_of_two(-exponent)).word[0];
+      }
+    }
+  }
+
+  AL_DEVICE Scores scores(const Keys& keys) const {
+    Scores sums{};
+    AL_UNROLL
+    for (int step = 0; step < kSteps; step += 4) {
+      AL_UNROLL
+      for (int n = 0; n < Keys::kRows / 8; ++n) {
+        const auto bytes = keys.across(n * 8, step);
+        AL_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const auto [k] = native_e4m3_to_fp16(bytes[i]);
+          ptx::mma(fp16{}, &sums[0][2 * n], &sums[1][2 * n], queries[step + i], k[0], k[1]);
+        }
+      }
+    }
+    if constexpr (kIsScaled) sums = {sums[0] * unscale[0], sums[1] * unscale[1]};
+    return sums;
+  }
+
+  // A word is two columns of one key, then of the next. Even and odd columns take a product each.
+  static AL_DEVICE void add(Output& out, const Probs& probs, const Values& values) {
+    AL_UNROLL
+    for (int n = 0; n < kValueDim / 16; ++n) {
+      const auto bytes = values.down(n);
+      AL_UNROLL
+      for (int k = 0; k < Values::kRows / 16; ++k) {
+        const auto early = native_e4m3_to_fp16(ptx::swap_middle_bytes(bytes[2 * k]));
+        const auto late = native_e4m3_to_fp16(ptx::swap_middle_bytes(bytes[2 * k + 1]));
+        AL_UNROLL
+        for (int odd = 0; odd < 2; ++odd) {
+          const int i = n * kRun + odd;
+          float upper[] = {out[0][i], out[0][i + 2]}, lower[] = {out[1][i], out[1][i + 2]};
+          ptx::mma(fp16{}, upper, lower, probs[k], early.word[odd], late.word[odd]);
+          out[0][i] = upper[0], out[0][i + 2] = upper[1];
+          out[1][i] = lower[0], out[1][i + 2] = lower[1];
+        }
+      }
+    }
+  }
+};
+
+}  // namespace aiter_like

@@ -1,0 +1,146 @@
+// What each of SplitKvWarps' warps runs on its own keys, for up to 16 rows.
+#pragma once
+
+#include "attention/decode_mma.h"
+#include "kernels/attention/gqa/portable.h"
+
+namespace aiter_like {
+
+// The warp copies 32 keys and their values at a time with cp.async. It asks for the next keys as
+// soon as it has the scores, and for the next values as soon as it has used these. Bound by memory,
+// but what runs before the first byte and after the last is exposed, so there is little of it.
+// It has a second stage if that fits in kSharedBytes.
+template <class Policy, int kSharedBytes>
+class DecodeWarp {
+ public:
+  AL_USE_POLICY(Policy);
+  using Matrix = std::conditional_t<Format::kHasFp8, DecodeMmaFp8<X, AL_KEY_DIM, AL_VALUE_DIM>,
+                                    DecodeMma16Bit<X, AL_KEY_DIM, AL_VALUE_DIM>>;
+
+  struct Stage {
+    typename Matrix::Keys keys;
+    typename Matrix::Values values;
+  };
+
+  static constexpr int kKeys = Matrix::kKeys, kStages = 2 * sizeof(Stage) <= kSharedBytes ? 2 : 1;
+
+  struct Shared {
+    Stage stages[kStages];
+  };
+
+  static AL_DEVICE void prepare(const Params&, Shared&) {}
+
+  // Starts the first copies.
+  AL_DEVICE DecodeWarp(const Params& p, Shared& shared, const CtaTile& tile)
+      : p_(p), shared_(shared), tile_(tile), source_(p, tile, tile.keys), ahead_(tile.key_begin) {
+    look_up();
+    AL_UNROLL
+    for (int i = 0; i < kStages; ++i) {
+      const RowIndex place = take_place();
+      refill(shared.stages[i].keys, p.k, place);
+      if (i == 0) load_queries();
+      refill(shared.stages[i].values, p.v, place);
+    }
+  }
+
+  AL_DEVICE const auto& attend(float scale) {
+    mma_.prepare_queries();
+    AL_NO_UNROLL
+    for (int first = tile_.key_begin, turn = 0; first < tile_.key_end; first += kKeys, ++turn) {
+      Stage& stage = shared_.stages[turn & (kStages - 1)];
+      const uint32_t valid = valid_[0];
+      await_oldest();
+      auto scores = mma_.scores(stage.keys);
+      const RowIndex place = take_place();
+      refill(stage.keys, p_.k, place);
+
+      Array<uint32_t, Matrix::kLaneRows> visible;
+      AL_UNROLL
+      for (int r = 0; r < Matrix::kLaneRows; ++r) visible[r] = valid & ranges_[r].bits_from(first);
+      if (ScoreMod::is_active(p_)) {
+        AL_UNROLL
+        for (int r = 0; r < Matrix::kLaneRows; ++r)
+          ScoreMod::template apply<Matrix>(p_, tile_, Matrix::row(r), first, scale, scores[r]);
+      }
+      const auto probs = accumulator_.softmax_step(scores, visible, scale);
+      await_oldest();
+      Matrix::add(accumulator_.output[0], probs, stage.values);
+      refill(stage.values, p_.v, place);
+    }
+    return accumulator_;
+  }
+
+ private:
+  AL_DEVICE void load_queries() {
+    AL_UNROLL
+    for (int r = 0; r < Matrix::kLaneRows; ++r) {
+      const char* const query = tile_.query_address(p_, Matrix::row(r));
+      if (query) mma_.load_query(r, reinterpret_cast<const X*>(query));
+      ranges_[r] = Mask::range(p_, tile_, Matrix::row(r));
+    }
+  }
+
+  AL_DEVICE void look_up() {
+    entry_ = ahead_ < tile_.key_end ? source_.look_up(p_, ahead_ + lane_id()) : PendingIndex{};
+  }
+
+  // Of this lane's key in the next tile. The tile after is looked up ahead of the copies, since
+  // behind them its entry would arrive only after they do.
+  AL_DEVICE RowIndex take_place() {
+    const RowIndex place = Keys::place(p_, ahead_ + lane_id(), entry_);
+    valid_[0] = valid_[kStages - 1];
+    valid_[kStages - 1] = ballot(bool(place));
+    ahead_ += kKeys;
+    look_up();
+    return place;
+  }
+
+  template <class Rows>
+  AL_DEVICE void refill(Rows& rows, const Strided<3>& cache, RowIndex place) {
+    sync_wave();
+    if (ahead_ - kKeys < tile_.key_end) rows.start_filling(place.in(cache, tile_.kv_head()));
+    ptx::commit_copies();
+  }
+
+  static AL_DEVICE void await_oldest() {
+    ptx::wait_for_copies<2 * kStages - 1>();
+    sync_wave();
+  }
+
+  const Params& p_;
+  Shared& shared_;
+  const CtaTile& tile_;
+  const Keys source_;
+  int ahead_;  // the first key that has not been asked for
+  PendingIndex entry_;
+  Array<uint32_t, kStages> valid_{};  // a bit for each key on its way, oldest tile first
+  Array<typename Mask::Range, Matrix::kLaneRows> ranges_;
+  Matrix mma_;
+  WaveAccumulator<Matrix, 1> accumulator_;
+};
+
+// The portable kernel in DecodeWarp's place, for the options that only it has.
+template <class Policy>
+struct PortableWarp {
+  AL_USE_POLICY(Policy);
+  using Kernel = PortableGqa<Policy, 1>;
+  using Matrix = typename Kernel::Matrix;
+  using Shared = typename Kernel::Shared;
+
+  const Params& p;
+  Shared& shared;
+
+  static AL_DEVICE void prepare(const Params& p, Shared& shared) {
+    if (Format::needs_rope(p)) shared.rotator.template prepare<typename Kernel::Threads>(p.rope);
+  }
+
+  AL_DEVICE PortableWarp(const Params& p, Shared& shared, const CtaTile& tile)
+      : p(p), shared(shared) {
+    if (lane_id() == 0) shared.tile = tile;
+    sync_wave();
+  }
+
+  AL_DEVICE auto attend(float) const { return Kernel::process(p, shared, shared.tile).accumulator; }
+};
+
+}  // namespace aiter_like

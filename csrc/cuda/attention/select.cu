@@ -1,0 +1,51 @@
+// The GQA kernels that NVIDIA GPUs run.
+// AL_INSTANCES: 0 1 2 3
+// AL_INSTANCES(sm90): 4
+#include <bit>
+
+#include "attention/decode_warp.h"
+#include "attention/split_kv_warps.h"
+#include "kernels/attention/common/kernel_table.h"
+#if AL_HOPPER_KERNELS
+#include "attention/sm90/prefill.h"
+#endif
+
+namespace aiter_like {
+
+template <Features kHas>
+using GqaPolicy = Policy<AL_ELEMENT, AttentionParams, kHas>;
+using OneWarp = PortableGqa<GqaPolicy<kDecode | kAnyGqaOption>, 1>;
+
+// The widest values leave a lane no registers for sharing a tile.
+constexpr bool kHasSplitKvWarps = AL_VALUE_DIM <= 128;
+constexpr int kPrefillTileRows = kPrefillRows;
+
+// Each block's shared memory comes with 1 KiB for the driver.
+constexpr int kDecodeWaves =
+    kHasSplitKvWarps ? std::bit_floor(unsigned(most_split_kv_warps(sizeof(OneWarp::Stage))))
+                     : (kMaxSharedBytes + 1024) / (kSharedBytesOf<OneWarp> + 1024);
+
+template <class P>
+using Decode = SplitKvWarps<DecodeWarp<P, split_kv_bytes_each(kDecodeWaves)>, kDecodeWaves>;
+template <class P>
+using PortableDecode = std::conditional_t<
+    kHasSplitKvWarps,
+    SplitKvWarps<PortableWarp<P>, most_split_kv_warps(kSharedBytesOf<PortableGqa<P, 1>>)>,
+    PortableGqa<P, 1>>;
+template <class P>
+using PortablePrefill = PortableGqa<P, 8>;
+
+// clang-format off
+using GqaKernels = KernelTable<AL_ELEMENT, AttentionParams, kRagged | kWindow | kSoftCap, 0,
+  Row<1, Decode,          kDecode  | kLargeSoftCap | k16BitRows, kHasSplitKvWarps>,
+  Row<1, Decode,          kDecode  | kLargeSoftCap | kNativeFp8, kHasSplitKvWarps && kNativeFp8>,
+  Row<2, PortableDecode,  kDecode  | kAnyGqaOption>,
+#if AL_HOPPER_KERNELS
+  Row<4, Sm90Prefill,     kPrefill | kAnyFormat>,
+#endif
+  Row<3, PortablePrefill, kPrefill | kAnyGqaOption>>;
+// clang-format on
+
+}  // namespace aiter_like
+
+#include "kernels/attention/gqa/dispatch.h"

@@ -1,0 +1,231 @@
+// How a warp brings 16 rows from anywhere into a stage. A row that does not exist becomes zeros.
+//
+// The warp is alone on its scheduler in this, so what counts is the number of instructions, and
+// above all of branches.
+#pragma once
+
+#include "mla/sm90/stage.h"
+
+namespace aiter_like {
+
+constexpr int kGatherRows = 16;
+
+AL_DEVICE int first_gathered_row() { return wave_id() % 4 * kGatherRows; }
+
+// Read in place of a row that does not exist, which saves a branch.
+alignas(16) static __device__ const char kNoRow[kMLAMaxLatent] = {};
+
+// Where the fields of row lane % 16 start.
+struct RowAddresses {
+  const char *latent, *rope, *scales;
+
+  static AL_DEVICE RowAddresses of(const RowSource& source, RowIndex place) {
+    const auto in = [&](const auto& tensor) {
+      const int64_t* const stride = tensor.byte_stride;
+      const int64_t offset = uint32_t(place.outer) * stride[0] + uint32_t(place.inner) * stride[1];
+      return (place ? tensor.data : kNoRow) + (place ? offset : 0);
+    };
+    return {in(source.latent.data), in(source.rope.data), in(source.latent.scales)};
+  }
+
+  AL_DEVICE bool exists() const { return latent != kNoRow; }
+
+  // Draws a row of fp8 into L2. Each of its two lanes asks for every other line.
+  AL_DEVICE void prefetch_fp8(const RowSource& source) const {
+    const bool is_second = lane_id() >= kGatherRows;
+    ptx::prefetch_to_l2(latent + is_second * 128);
+    ptx::prefetch_to_l2(latent + is_second * 128 + 256);
+    ptx::prefetch_to_l2(is_second ? scales : latent + source.latent.width - 1);
+    if (source.rope.width) ptx::prefetch_to_l2(rope + is_second * (source.rope.width * 2 - 1));
+  }
+};
+
+// A lane's part in copying one field, with 8 lanes on a row.
+class FieldCopy {
+ public:
+  // This lane's 16 bytes are `skipped` into a row. They are zeros unless `is_inside`.
+  AL_DEVICE FieldCopy(const char* row, int skipped, bool is_inside) {
+    AL_UNROLL
+    for (int i = 0; i < kPasses; ++i) {
+      const char* const theirs = shuffle(row, i * kAtOnce + lane_id() / 8);
+      exists_[i] = theirs != kNoRow && is_inside;
+      from_[i] = theirs + skipped;
+    }
+  }
+
+  static AL_DEVICE FieldCopy of_latent(const RowAddresses& row) {
+    return {row.latent, lane_id() % 8 * 16, true};
+  }
+
+  // 16 values of an fp8 rope part go to the first half of the 32 bytes that they will fill.
+  static AL_DEVICE FieldCopy of_rope(const RowField& field, const RowAddresses& row) {
+    const int chunk = lane_id() % 8, has_fp8 = is_fp8(field.data.dtype);
+    return {row.rope, (chunk >> has_fp8) * 16, chunk * 8 < field.width && !(chunk & has_fp8)};
+  }
+
+  AL_DEVICE void start_latent(const RowSource& source, MLAStage& stage) const {
+    AL_UNROLL
+    for (int subtile = 0; subtile < MLAStage::kLastSubtile; ++subtile) {
+      if (subtile > 0 && subtile * SmemTileSw128::kColumns >= source.latent.width) break;
+      start(stage.address(), subtile);
+    }
+  }
+
+  AL_DEVICE void start_rope(const RowSource& source, MLAStage& stage) const {
+    if (source.rope.width)
+      start(stage.address(uint32_t(source.latent.width) / SmemTileSw128::kColumns), 0);
+  }
+
+ private:
+  static constexpr int kAtOnce = kWaveSize / 8, kPasses = kGatherRows / kAtOnce;
+
+  AL_DEVICE void start(uint32_t to, int subtile) const {
+    to += SmemTileSw128::offset(first_gathered_row() + lane_id() / 8, lane_id() % 8);
+    AL_UNROLL
+    for (int i = 0; i < kPasses; ++i) {  // rows that are 4 apart differ in one bit of the swizzle
+      ptx::copy_16_async((to ^ i % 2 * 64) + i * kAtOnce * SmemTileSw128::kRowBytes +
+                             subtile * SmemTileSw128::kBytes,
+                         from_[i] + subtile * SmemTileSw128::kRowBytes, exists_[i]);
+    }
+  }
+
+  Array<const char*, kPasses> from_;
+  Array<bool, kPasses> exists_;
+};
+
+// For fp8, four lanes share a row, and each has 16 values of every subtile. Eight neighbouring
+// lanes are thus on two rows, whose stores the swizzle spreads over all banks.
+struct Fp8Lanes {
+  static constexpr int kPasses = 2;
+
+  static AL_DEVICE int row(int pass) { return pass * 8 + lane_id() / 4; }
+  static AL_DEVICE int part() { return lane_id() % 4; }
+
+  // Of the `i`-th 8 values.
+  static AL_DEVICE uint32_t offset(int pass, int i) {
+    return SmemTileSw128::offset(first_gathered_row() + row(0), 2 * part() + i) +
+           pass * 8 * SmemTileSw128::kRowBytes;
+  }
+
+  template <class X>
+  static AL_DEVICE void store_values(SmemTileSw128& subtile, int pass, const Packed<fp8, 16>& bytes,
+                                     DType dtype, float scale) {
+    AL_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      store(reinterpret_cast<X*>(subtile.bytes + offset(pass, i)),
+            dequantize<X>(bytes.word[2 * i], bytes.word[2 * i + 1], dtype, scale));
+    }
+  }
+};
+
+template <class X>
+AL_DEVICE void dequantize_copied_rope(const RowSource& source, MLAStage& stage) {
+  const float scale = *source.rope.scales.at<float>(0, 0, 0);
+  SmemTileSw128& subtile = stage.subtiles[source.latent.width / SmemTileSw128::kColumns];
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+  sync_wave();
+  AL_NO_UNROLL
+  for (int pass = 0; pass < Fp8Lanes::kPasses; ++pass) {
+    const auto bytes = load<16>(reinterpret_cast<fp8*>(subtile.bytes + Fp8Lanes::offset(pass, 0)));
+    Fp8Lanes::store_values<X>(subtile, pass, bytes, source.rope.data.dtype, scale);
+  }
+}
+
+// For fp8 latent parts of any format, width and group size. It waits for each two subtiles in turn.
+template <class X>
+AL_DEVICE void dequantize_any_latent(const RowField& field, const RowAddresses& rows,
+                                     MLAStage& stage) {
+  AL_NO_UNROLL
+  for (int pass = 0; pass < Fp8Lanes::kPasses; ++pass) {
+    const RowAddresses mine = shuffle(rows, Fp8Lanes::row(pass));
+    AL_NO_UNROLL
+    for (int first = 0; first * SmemTileSw128::kColumns < field.width; first += 2) {
+      Array<Packed<fp8, 16>, 2> bytes{};
+      Array<uint32_t, 2> scale_bits{};
+      AL_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        const int column = (first + i) * SmemTileSw128::kColumns + Fp8Lanes::part() * kFp8PerLoad;
+        if (!mine.exists() || column >= field.width) continue;
+        bytes[i] = load<16>(reinterpret_cast<const fp8*>(mine.latent) + column);
+        scale_bits[i] = load_scale_bits(field, mine.scales, column);
+      }
+      AL_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        if ((first + i) * SmemTileSw128::kColumns >= field.width) break;
+        Fp8Lanes::store_values<X>(stage.subtiles[first + i], pass, bytes[i], field.data.dtype,
+                                  scale_value(field, scale_bits[i]));
+      }
+    }
+  }
+}
+
+// One pass's fp8 latent parts, waiting in registers. It suits the usual ones: the GPU's own
+// format, 448 or 512 wide, with one scale for a subtile.
+template <class X, int kPass>
+class HeldFp8 : Fp8Lanes {
+ public:
+  static constexpr int kSubtiles = MLAStage::kLastSubtile;
+
+  static AL_DEVICE bool suits(const RowField& field) {
+    return field.data.dtype == kNativeE4M3 &&
+           field.width >= (kSubtiles - 1) * SmemTileSw128::kColumns &&
+           field.group_size.divisor % SmemTileSw128::kColumns == 0 &&
+           uint64_t(field.scales.byte_stride[2]) <= sizeof kNoRow / kSubtiles;
+  }
+
+  // From a row's first scale to those of subtiles part() and 4 + part().
+  static AL_DEVICE Array<uint32_t, 2> scale_offsets(const RowField& field) {
+    const auto of = [&](int subtile) {
+      return uint32_t(scale_offset(field, min(subtile * SmemTileSw128::kColumns, field.width - 1)));
+    };
+    return {of(part()), of(4 + part())};
+  }
+
+  AL_DEVICE void fetch(const RowField& field, const RowAddresses& rows,
+                       Array<uint32_t, 2> offsets) {
+    const char* const scales = shuffle(rows.scales, row(kPass));
+    const auto* const bytes =
+        reinterpret_cast<const fp8*>(shuffle(rows.latent, row(kPass))) + part() * kFp8PerLoad;
+    // Into registers of their own, or the load that is skipped would wait for the other.
+    AL_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const bool is_word = field.scales.dtype == DType::kF32;
+      scale_words_[i] = is_word ? load_global<uint32_t>(scales + offsets[i]) : 0;
+      scale_bytes_[i] = is_word ? 0 : load_global<uint8_t>(scales + offsets[i]);
+    }
+    AL_UNROLL
+    for (int i = 0; i < kSubtiles; ++i) {
+      if (has_subtile(field, i))
+        fp8_[i] = load_global<Packed<fp8, 16>>(bytes + i * SmemTileSw128::kColumns);
+    }
+  }
+
+  // Stores subtiles from `begin` up to `end`.
+  AL_DEVICE void commit(const RowField& field, MLAStage& stage, int begin = 0,
+                        int end = kSubtiles) const {
+    AL_UNROLL
+    for (int i = 0; i < kSubtiles; ++i) {
+      if (i < begin || i >= end || !has_subtile(field, i)) continue;
+      const float scale = shuffle(scale_value(field, scale_words_[i / 4] | scale_bytes_[i / 4]),
+                                  lane_id() / 4 * 4 + i % 4);
+      store_values<X>(stage.subtiles[i], kPass, fp8_[i], kNativeE4M3, scale);
+    }
+  }
+
+ private:
+  // A shuffle has hidden from the compiler which memory this is.
+  template <class T>
+  static AL_DEVICE T load_global(const void* address) {
+    return *static_cast<const T*>(ptx::in_global_memory(address));
+  }
+
+  static AL_DEVICE bool has_subtile(const RowField& field, int i) {
+    return i < kSubtiles - 1 || field.width == kMLAMaxLatent;
+  }
+
+  Array<Packed<fp8, 16>, kSubtiles> fp8_;
+  Array<uint32_t, 2> scale_words_, scale_bytes_;
+};
+
+}  // namespace aiter_like

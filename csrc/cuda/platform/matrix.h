@@ -1,0 +1,130 @@
+// Attention's two products for 16 query rows and 32 keys, on mma.sync. hip/platform/matrix.h is its
+// twin. Operands are rows of shared memory, kPitch elements apart.
+#pragma once
+
+#include <ptx/matrix.h>
+
+#include "kernels/common/packed.h"
+#include "kernels/common/reduce.h"
+
+namespace aiter_like {
+
+// How a warp holds 16 rows of results, for mma.sync and wgmma alike: four lanes share rows r and
+// r + 8, and each has two of every eight columns.
+struct AccumulatorLayout {
+  static constexpr int kRows = 16, kLaneRows = 2, kRun = 2;
+
+  static AL_DEVICE int row(int r) { return lane_id() / 4 + 8 * r; }
+
+  // A lane's i-th value of a row is in column lane_column() + column(i).
+  static AL_DEVICE int lane_column() { return lane_id() % 4 * 2; }
+  static AL_DEVICE constexpr int column(int i) { return i / 2 * 8 + i % 2; }
+
+  // Of scores, the columns are keys.
+  static AL_DEVICE int lane_key() { return lane_column(); }
+  static AL_DEVICE constexpr int key(int i) { return column(i); }
+
+  static AL_DEVICE bool is_within(int i, int width) { return column(i) / 32 * 32 < width; }
+
+  template <class Op>
+  static AL_DEVICE float row_reduce(float value, Op op) {
+    return team_reduce<4>(value, op);
+  }
+};
+
+// 16 columns of results, from column 16 * step on, rounded into the left operand of a product.
+template <class X, int kCount>
+AL_DEVICE Array<uint32_t, 4> to_operand(const Array<Floats<kCount>, 2>& rows, int step) {
+  Array<uint32_t, 4> operand;
+  AL_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const int at = 4 * step + i / 2 * 2;
+    operand[i] = pack_pair(X{}, rows[i % 2][at], rows[i % 2][at + 1]);
+  }
+  return operand;
+}
+
+// Four fp8 values in the hardware's own format, which fp16 holds exactly.
+AL_DEVICE Packed<fp16, 4> native_e4m3_to_fp16(uint32_t values) {
+  if constexpr (kNativeE4M3 == DType::kOther)
+    __builtin_unreachable();
+  else
+    return bit_cast<Packed<fp16, 4>>(ptx::cvt_f16x2_e4m3x2(values));
+}
+
+template <class X>
+struct WaveMatrix : AccumulatorLayout {
+  static constexpr int kKeys = 32, kLaneKeys = 8;
+  static constexpr int kStep = 32;  // columns of a query that one `Query` holds
+  static constexpr int kOutputColumns = 128;
+  static constexpr int kPadding = 8;  // after a row: an odd number of 16 bytes spreads over banks
+  static constexpr int kValuePadding = kPadding;
+
+  using Query = Array<Array<uint32_t, 4>, 2>;
+  using Probs = Array<Array<uint32_t, 4>, 2>;
+  using Scores = Array<Floats<kLaneKeys>, kLaneRows>;
+  using Output = Array<Floats<kOutputColumns / 4>, kLaneRows>;
+
+  // This lane's row address for loading 16 x 16 values.
+  template <int kPitch>
+  static AL_DEVICE uint32_t tile16_address(const X* corner) {
+    return ptx::shared_address(corner + lane_id() % 16 * kPitch + lane_id() / 16 * 8);
+  }
+
+  template <int kPitch>
+  static AL_DEVICE Query load_query(const X* rows) {
+    return {ptx::ldmatrix(tile16_address<kPitch>(rows)),
+            ptx::ldmatrix(tile16_address<kPitch>(rows + 16))};
+  }
+
+  template <int kPitch>
+  static AL_DEVICE void add_scores(Scores& scores, const Query& query, const X* keys) {
+    const X* const mine = keys + lane_id() % 8 * kPitch + lane_id() / 8 * 8;
+    AL_UNROLL
+    for (int n = 0; n < kKeys / 8; ++n) {
+      const auto k = ptx::ldmatrix(ptx::shared_address(mine + n * 8 * kPitch));
+      ptx::mma(X{}, &scores[0][2 * n], &scores[1][2 * n], query[0], k[0], k[1]);
+      ptx::mma(X{}, &scores[0][2 * n], &scores[1][2 * n], query[1], k[2], k[3]);
+    }
+  }
+
+  // Four lanes share a row. For `add_dots`, each may hold any quarter of its columns.
+  static constexpr int kSharers = 4;
+  static AL_DEVICE int sharer() { return lane_id() % 4; }
+  static AL_DEVICE int lane_of_sharer(int i) { return lane_id() / 4 * 4 + i; }
+
+  // `add_scores` for rows in registers. `keys` starts at the 8 columns that this lane holds.
+  template <int kPitch>
+  static AL_DEVICE void add_dots(Scores& scores, const Packed<X, 8>* rows, const X* keys) {
+    AL_UNROLL
+    for (int n = 0; n < kKeys / 8; ++n) {
+      const Packed<X, 8> k = load<8>(keys + (n * 8 + lane_id() / 4) * kPitch);
+      AL_UNROLL
+      for (int w = 0; w < 4; w += 2) {
+        ptx::mma(X{}, &scores[0][2 * n], &scores[1][2 * n],
+                 {rows[0].word[w], rows[1].word[w], rows[0].word[w + 1], rows[1].word[w + 1]},
+                 k.word[w], k.word[w + 1]);
+      }
+    }
+  }
+
+  static AL_DEVICE Probs to_probs(const Scores& scores) {
+    return {to_operand<X>(scores, 0), to_operand<X>(scores, 1)};
+  }
+
+  template <int kPitch>
+  static AL_DEVICE void add_values(Output& out, const Probs& probs, const X* values) {
+    AL_UNROLL
+    for (int k = 0; k < kKeys / 16; ++k) {
+      AL_UNROLL
+      for (int n = 0; n < kOutputColumns / 16; ++n) {
+        const auto v =
+            ptx::ldmatrix_transposed(tile16_address<kPitch>(values + k * 16 * kPitch + n * 16));
+        ptx::mma(X{}, &out[0][4 * n], &out[1][4 * n], probs[k], v[0], v[1]);
+        ptx::mma(X{}, &out[0][4 * n + 2], &out[1][4 * n + 2], probs[k], v[2], v[3]);
+      }
+    }
+  }
+};
+
+}  // namespace aiter_like

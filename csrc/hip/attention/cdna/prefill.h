@@ -1,0 +1,226 @@
+// Prefill on the 32 x 32 MFMA, for tiles of 256 query rows. Bound by the matrix cores.
+//
+// Eight waves own 32 rows each, and a SIMD has a pair of them. A turn has two phases with barriers
+// between. In one a wave only multiplies: a tile's P V, then the next tile's Q K. In the other it
+// does the softmax of those scores, and copies. The last four waves run a phase behind the first
+// four, so one of each pair has the matrix core while the other has the vector unit.
+//
+// Most tiles need no mask, and use SpeculativeSoftmax.
+#pragma once
+
+#include "attention/cdna/producer.h"
+#include "kernels/attention/common/tile_scheduler.h"
+
+namespace aiter_like {
+
+constexpr int kPingPongRows = 8 * Mfma32x32::kSide;
+
+template <class Policy>
+struct CdnaPrefillPingPong {
+  AL_USE_POLICY(Policy);
+  using Producer = CdnaProducer<Policy>;
+  using Stage = typename Producer::Stage;
+  using Operand = Packed<X, 8>;
+  using Sums = Floats<Mfma32x32::kLaneValues>;
+  using Softmax = OnlineSoftmax<Mfma32x32>;
+
+  static constexpr int kThreads = 2 * Producer::kHalfThreads;
+  static constexpr int kKeyDim = AL_KEY_DIM, kValueDim = AL_VALUE_DIM;
+  static constexpr int kKeys = Producer::kKeys, kGroups = Producer::kGroups,
+                       kOutputs = Producer::kValueTiles;
+  static constexpr int kLaneKeys = kGroups * Mfma32x32::kLaneValues;
+  static constexpr int kKeySteps = kKeyDim / 16, kValueSteps = kKeys / 16;
+
+  // A turn's products, each with one operand from LDS: those of P V, then those of Q K.
+  static constexpr int kValueProducts = kValueSteps * kOutputs;
+  static constexpr int kProducts = kValueProducts + kKeySteps * kGroups;
+  static constexpr int kReadAhead = 4;  // products; at least 128 cycles. Not measured
+
+  using Scores = Floats<kLaneKeys>;
+
+  struct Shared : Producer::Shared {
+    int next_item;
+  };
+
+  static void launch(const Params& p, const Stream& stream) {
+    launch_kernel<CdnaPrefillPingPong>({p.schedule.shape.blocks()}, p, stream);
+  }
+
+  // The compiler moves no instruction across this.
+  static AL_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
+  static AL_DEVICE void end_phase() {
+    keep_order();
+    sync_block();
+    keep_order();
+  }
+
+  class Wave {
+   public:
+    AL_DEVICE Wave(const Params& p, const Shared& shared, const CtaTile& item)
+        : p_(p), shared_(shared), item_(item) {
+      const X* const query =
+          reinterpret_cast<const X*>(item.query_address(p, clamped_row(Mfma32x32::row())));
+      AL_UNROLL
+      for (int step = 0; step < kKeySteps; ++step)
+        queries_[step] = load<8>(query + step * 16 + Mfma32x32::half() * 8);
+      unmasked_ = Mask::common_range(p, item, first_row_, clamped_row(Mfma32x32::kSide - 1));
+    }
+
+    AL_DEVICE bool has_rows() const { return first_row_ < item_.rows; }
+
+    AL_DEVICE void read_ahead(int tile) {
+      AL_UNROLL
+      for (int i = 0; i < kReadAhead; ++i) ahead_[i] = read(tile, i);
+    }
+
+    // Some of the products of a tile's P V and of the next tile's Q K, after `read_ahead`.
+    template <int kEnd>
+    AL_DEVICE Scores run_products(int tile) {
+      Array<Sums, kGroups> scores{};
+      __builtin_amdgcn_s_setprio(1);
+      AL_UNROLL
+      for (int i = 0; i < kEnd; ++i) {
+        Operand& operand = ahead_[i % kReadAhead];
+        if (const int j = i - kValueProducts; j >= 0) {
+          scores[j % kGroups] = multiply(operand, queries_[j / kGroups], scores[j % kGroups]);
+        } else {
+          output_[i % kOutputs] = multiply(operand, probs_[i / kOutputs], output_[i % kOutputs]);
+        }
+        if (i + kReadAhead < kEnd) operand = read(tile, i + kReadAhead);
+        keep_order();
+      }
+      __builtin_amdgcn_s_setprio(0);
+      return bit_cast<Scores>(scores);
+    }
+
+    AL_DEVICE void softmax(int tile, Scores scores, const typename Producer::Valid& valid) {
+      const int first = item_.key_begin + tile * kKeys;
+      ScoreMod::template apply<Mfma32x32>(p_, item_, clamped_row(Mfma32x32::row()), first,
+                                          scale_log2_ * kLn2, scores);
+      if (!unmasked_.holds_all(first, kKeys) || ~uniform(valid[0] & valid[kGroups - 1]))
+          [[unlikely]] {
+        mask(scores, first, valid);
+      }
+      if (!speculative_softmax(scores)) [[unlikely]]
+        exact_softmax(scores);
+    }
+
+    AL_DEVICE void finish() const {
+      const int kv_head = item_.kv_head();
+      const auto [to, factor] =
+          item_.finish_row(p_, first_row_ + Mfma32x32::row(),
+                           softmax_.finish(p_.score_scale.of(kv_head), p_.value_scale.of(kv_head)),
+                           Mfma32x32::half() == 0);
+      store_values<Mfma32x32>(to, kDTypeOf<X>, 0, kValueDim,
+                              bit_cast<Floats<kValueDim / 2>>(output_), factor);
+    }
+
+   private:
+    // The tile's last row stands in for those after it.
+    AL_DEVICE int clamped_row(int row) const { return min(first_row_ + row, item_.rows - 1); }
+
+    AL_DEVICE Operand read(int tile, int product) const {
+      if (const int j = product - kValueProducts; j >= 0) {
+        return shared_.stages[(tile + 1) & 1].keys[j % kGroups].read(j / kGroups);
+      }
+      const int step = product / kOutputs;
+      return shared_.stages[tile & 1].values[step / 2][product % kOutputs].read(step % 2);
+    }
+
+    AL_DEVICE void mask(Scores& scores, int first, const typename Producer::Valid& valid) const {
+      const auto range = Mask::range(p_, item_, clamped_row(Mfma32x32::row()));
+      AL_UNROLL
+      for (int g = 0; g < kGroups; ++g) {
+        const uint32_t visible = valid[g] & range.bits_from(first + g * Mfma32x32::kSide);
+        apply_mask<Mfma32x32, Mfma32x32::kLaneValues>(scores, visible, g * Mfma32x32::kLaneValues);
+      }
+    }
+
+    AL_DEVICE void keep_probs(const Scores& probs) {
+      const auto steps = bit_cast<Array<Floats<8>, kValueSteps>>(probs);
+      AL_UNROLL
+      for (int step = 0; step < kValueSteps; ++step)
+        probs_[step] = WaveMatrix<X>::to_probs({steps[step]});
+    }
+
+    AL_DEVICE bool speculative_softmax(const Scores& scores) {
+      SpeculativeSoftmax<kLaneKeys> row{softmax_.row_max * scale_log2_};
+      Scores probs;
+      AL_UNROLL
+      for (int i = 0; i < kLaneKeys; ++i)
+        probs[i] = row.exponentiate(scores[i], scale_log2_, i == 0);
+      keep_probs(probs);
+      const bool fails = ballot(row.fails());
+      softmax_.row_sum += fails ? 0 : row.sum;
+      return !fails;
+    }
+
+    AL_DEVICE void exact_softmax(Scores& scores) {
+      const float factor = softmax_.update(scores, scale_log2_);
+      keep_probs(scores);
+      AL_UNROLL
+      for (int i = 0; i < kOutputs; ++i) output_[i] = output_[i] * factor;
+    }
+
+    const Params& p_;
+    const Shared& shared_;
+    const CtaTile& item_;
+    const int first_row_ = uniform(wave_id()) * Mfma32x32::kSide;
+    const float scale_log2_ = p_.score_scale.of(item_.kv_head()) * kLog2E;
+    typename Mask::Range unmasked_;
+    Softmax softmax_;
+    Array<Operand, kKeySteps> queries_;
+    Array<Operand, kValueSteps> probs_{};
+    Array<Operand, kReadAhead> ahead_;
+    Array<Sums, kOutputs> output_{};
+  };
+
+  // Two stages are enough: a tile is written while the one before it is read.
+  static AL_DEVICE void main_loop(int tiles, Producer& producer, Wave& wave) {
+    sync_block();
+    if (Producer::half() == 1) end_phase();
+    AL_NO_UNROLL
+    for (int tile = -1; tile <= (wave.has_rows() ? 0 : tiles); ++tile) {
+      end_phase();
+      producer.advance(tile, producer.addresses(tile + 1));
+      end_phase();
+    }
+    if (wave.has_rows()) {
+      wave.read_ahead(-1);
+      int tile = 0;
+      do {
+        const auto addresses = producer.addresses(tile + 2);
+        const auto valid = producer.valid(tile);
+        const Scores scores = wave.template run_products<kProducts>(tile - 1);
+        end_phase();
+        producer.advance(tile + 1, addresses);
+        wave.softmax(tile, scores, valid);
+        wave.read_ahead(tile);
+        end_phase();
+      } while (++tile < tiles);
+      wave.template run_products<kValueProducts>(tiles - 1);
+    }
+    if (Producer::half() == 0) end_phase();
+  }
+
+  static AL_DEVICE void process(const Params& p, Shared& shared, const CtaTile& item) {
+    Wave wave(p, shared, item);
+    if (item.key_end > item.key_begin) {
+      Producer producer(p, shared, item);
+      main_loop(ceil_div(item.key_end - item.key_begin, kKeys), producer, wave);
+    }
+    wave.finish();
+  }
+
+  static AL_DEVICE void run(const Params& p, Shared& shared) {
+    DynamicTileScheduler scheduler;
+    for (int index = blockIdx.x; index >= 0;) {
+      const CtaTile item = CtaTile::of(p, move_words(p.schedule.items[index], uniform), 1);
+      if (item.rows > 0) process(p, shared, item);
+      index = scheduler.advance(p, item.next, shared.next_item);
+    }
+  }
+};
+
+}  // namespace aiter_like

@@ -1,9 +1,0 @@
-#include "attention_kernels.h"
-
-namespace aiter_like {
-
-void launch_narrow_attention(const AttentionParams& p, const Stream& stream) {
-  launch_kernel<NarrowAttention>({p.schedule.shape.blocks()}, p, stream);
-}
-
-}  // namespace aiter_like

@@ -1,0 +1,23 @@
+// The MLA kernels that AMD GPUs run, dense and sparse. Not measured.
+// AL_INSTANCES: 0 1 2 11 12
+#pragma once
+
+#include "kernels/attention/common/kernel_table.h"
+#include "mla/cdna/m64.h"
+
+namespace aiter_like {
+
+// gfx942's LDS holds one block of either, with one tile of keys.
+constexpr int kMlaTilesInLds = AL_ARCH == 942 ? 1 : 2;
+
+// clang-format off
+template <class P> using PortableM16 = PortableMla<P, 4, kMlaTilesInLds, WaveMatrix<typename P::Element, 4>>;
+template <class P> using CdnaM64 = CdnaMlaM64<P, kMlaTilesInLds>;
+
+template <class X, class Params, Features kKeySource>
+using MlaTable = MlaTableOf<X, Params, kKeySource,
+  Row<1, PortableM16, kM16 | kShortRuns | kAnyFormat>,
+  Row<2, CdnaM64,     kM64 | kShortRuns | kAnyFormat>>;
+// clang-format on
+
+}  // namespace aiter_like

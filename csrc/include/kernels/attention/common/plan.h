@@ -1,0 +1,353 @@
+// The tile scheduler: gives each CTA group an even range of a batch's attention work.
+//
+// The work tiles are laid end to end on a timeline, each as long as its key tiles plus a fixed
+// cost, and the timeline is cut into equal ranges, as in Stream-K. If cutting between work tiles
+// only is nearly as even, nothing is split and nothing needs merging. Where work tiles are many and
+// short, the schedule is dynamic instead: CTAs take them in order from a tile counter, which keeps
+// all CTAs on the same few keys, and those in L2.
+//
+// One block does it all, with a thread for each request, then each work tile, then each CTA group.
+// Bound by the length of one thread's chain of instructions.
+#pragma once
+
+#include "kernels/attention/common/request.h"
+#include "kernels/common/scan.h"
+#include "signals.h"
+
+namespace aiter_like {
+
+struct Plan {
+  static constexpr int kThreads = kMaxCtaGroups + 1;
+  static constexpr bool kStartsEarly = true;
+  static constexpr int kWorkTileCost = 2;     // in key tiles: loading queries and storing results
+  static constexpr int kSplitCost = 3;        // storing and merging partial results
+  static constexpr int kShortRange = 32;      // idling costs an H100 less than a merge, up to here
+  static constexpr int kKeysInL2 = 32768;     // of one head: 16 MiB at a width of 128
+  static constexpr int kSplitAlignment = 64;  // of a fixed split: every kernel's tile divides it
+  static constexpr int kKeyAlignment = 32;    // of the start of a work tile's window
+
+  struct Params : PlanParams {
+    FastDiv token_work_tiles;  // of a request with one token
+    FastDiv tile_keys;
+  };
+
+  struct Cut {
+    int work_tile, key_tile;
+  };
+
+  struct Shared {
+    int64_t work_tile_start[kThreads];  // if there are that few work tiles
+    Cut cuts[kThreads];
+    int64_t wide_sums[kThreads / kWaveSize];
+    int sums[kThreads / kWaveSize];
+    int is_uneven, is_late, most_splits;
+  };
+
+  // The work tiles, end to end.
+  struct Timeline {
+    int work_tiles;
+    int64_t length;
+    int64_t* start;  // [work tiles + 1]
+    int work_tile_cost = kWorkTileCost;
+  };
+
+  // The first index in [begin, end] at which `holds` does; it is taken to hold at `end`.
+  template <class Predicate>
+  static AL_DEVICE int first_where(int begin, int end, Predicate holds) {
+    while (begin < end) {
+      const int middle = begin + (end - begin) / 2;
+      holds(middle) ? end = middle : begin = middle + 1;
+    }
+    return begin;
+  }
+
+  static AL_HOST_DEVICE int work_tiles_of(const PlanParams& p, int tokens) {
+    const uint32_t rows = tokens * p.requests.heads.divisor;
+    return ceil_div(rows, uint32_t(p.schedule.shape.work_tile_rows())) * p.requests.head_sets;
+  }
+
+  // Where the keys of a work tile begin, if its first token stands at this key.
+  static AL_DEVICE int window_begin(const Requests& all, int position) {
+    if (all.window_left < 0 || position < all.window_left) return 0;
+    return (position - all.window_left) / kKeyAlignment * kKeyAlignment;
+  }
+
+  // Each fixed split is a work tile.
+  static AL_DEVICE int fixed_splits(const PlanParams& p, int tokens, int keys) {
+    const int most = p.schedule.shape.fixed_splits;
+    if (most == 1 || tokens != 1) return 1;
+    const int seen = keys - window_begin(p.requests, keys - 1);
+    if (seen <= p.schedule.shape.unsplit_keys) return 1;
+    return min(max(ceil_div(seen, kFixedSplitKeys), 2), most);
+  }
+
+  static AL_DEVICE bool are_requests_alike(const PlanParams& p) {
+    return !p.requests.qo_indptr && p.schedule.shape.fixed_splits == 1;
+  }
+
+  // For requests of different numbers of work tiles. It also lists the fixed splits for merging.
+  static AL_DEVICE int count_work_tiles(const PlanParams& p, Shared& shared) {
+    int64_t work_tiles = 0;
+    for (int first = 0; first < p.requests.batch + 2; first += blockDim.x) {
+      const int i = first + threadIdx.x;
+      const bool exists = i < p.requests.batch + 2;
+      const auto [first_token, tokens, keys] =
+          exists ? Request::as_scheduled(p.requests, i - 1) : Request{};
+      const int splits = fixed_splits(p, tokens, keys), most = p.schedule.shape.fixed_splits;
+      if (most > 1 && i > 0 && i <= p.requests.batch) {
+        const int heads = p.requests.heads.divisor, sets = p.requests.head_sets;
+        for (int set = 0, at = (i - 1) * sets; set < sets; ++set, ++at) {
+          p.schedule.merges[at] = {(set * p.requests.tokens + first_token) * heads,
+                                   splits > 1 ? heads : 0, at * most, splits};
+        }
+      }
+      const int64_t mine = work_tiles_of(p, tokens) * splits;
+      const auto [before, total] = block_prefix_sum(mine, shared.wide_sums);
+      if (exists) p.first_work_tile[i] = work_tiles + before;
+      work_tiles += total;
+      sync_block();
+    }
+    return work_tiles < p.max_work_tiles ? work_tiles
+                                         : p.max_work_tiles;  // more only after a fault
+  }
+
+  // A work tile's request, and its index among that request's work tiles.
+  static AL_DEVICE FastDiv::Result find_request(const Params& p, int work_tile) {
+    if (are_requests_alike(p)) return p.token_work_tiles.divmod(work_tile);
+    const int i = first_where(1, p.requests.batch + 2,
+                              [&](int j) { return p.first_work_tile[j] > work_tile; }) -
+                  1;
+    return {i - 1, int(work_tile - p.first_work_tile[i])};
+  }
+
+  struct WorkTilePlace {
+    int head_set, first_row;
+  };
+
+  // Of a request's `index`-th work tile. Sets go side by side, as many as have room for their keys
+  // in L2. A dynamic schedule starts on the last rows, which a causal mask makes the longest.
+  static AL_DEVICE WorkTilePlace place_work_tile(const PlanParams& p, int index, int tokens,
+                                                 int keys) {
+    const int sets = p.requests.head_sets, work_tile_rows = p.schedule.shape.work_tile_rows();
+    if (sets == 1 && !p.may_be_dynamic) return {0, index * work_tile_rows};
+    const int per_set = ceil_div(tokens * p.requests.heads.divisor, work_tile_rows);
+    const int side_by_side = min(max(kKeysInL2 / max(keys, 1), 1), sets);
+    const int first_set = index / (side_by_side * per_set) * side_by_side;
+    const int width = min(side_by_side, sets - first_set), rest = index - first_set * per_set;
+    const int step = p.may_be_dynamic ? per_set - 1 - rest / width : rest / width;
+    return {first_set + rest % width, step * work_tile_rows};
+  }
+
+  // Writes each work tile as one item, linked to the next.
+  static AL_DEVICE Timeline lay_out_work_tiles(const Params& p, Shared& shared) {
+    const ScheduleShape& shape = p.schedule.shape;
+    const Requests& all = p.requests;
+    const int work_tiles = are_requests_alike(p) ? all.batch * p.token_work_tiles.divisor
+                                                 : count_work_tiles(p, shared);
+    Timeline timeline{work_tiles, 0,
+                      work_tiles < kThreads ? shared.work_tile_start : p.work_tile_start};
+    for (int first = 0; first <= work_tiles; first += blockDim.x) {
+      const int work_tile = first + threadIdx.x;
+      int cost = 0;
+      if (work_tile < work_tiles) {
+        const auto [request, index] = find_request(p, work_tile);
+        const auto [first_token, tokens, keys] = Request::as_scheduled(all, request);
+        const int splits = fixed_splits(p, tokens, keys);
+        const auto [head_set, first_row] =
+            splits > 1 ? WorkTilePlace{index / splits, 0} : place_work_tile(p, index, tokens, keys);
+        const int later_tokens =
+            max(tokens - 1 - all.heads.div(first_row + shape.work_tile_rows() - 1), 0);
+        const int key_end = all.causal ? max(keys - later_tokens, 0) : keys;
+        const int key_begin = window_begin(all, keys - tokens + all.heads.div(first_row));
+        WorkItem item{.key_begin = key_begin,
+                      .key_end = key_end,
+                      .first_row = first_row,
+                      .next = shape.cta_groups + work_tile + 1,
+                      .request = request < all.batch ? request : -1,
+                      .first_token = first_token,
+                      .tokens = tokens,
+                      .keys = keys,
+                      .partial = -1,
+                      .head_set = head_set};
+        if (splits > 1) [[unlikely]] {
+          const int split = index - head_set * splits;
+          const int each = round_up(ceil_div(keys - key_begin, splits), kSplitAlignment);
+          item.key_begin += split * each, item.key_end = min(item.key_begin + each, keys);
+          item.partial = (request * all.head_sets + head_set) * shape.fixed_splits + split;
+        }
+        p.schedule.items[shape.cta_groups + work_tile] = item;
+        cost = kWorkTileCost + p.tile_keys.div(item.key_end - item.key_begin + shape.tile_keys - 1);
+      }
+      const auto [before, total] = block_prefix_sum(cost, shared.sums);
+      if (work_tile <= work_tiles) timeline.start[work_tile] = timeline.length + before;
+      timeline.length += total;
+      sync_block();
+    }
+    return timeline;
+  }
+
+  // Short work tiles stay whole if they would end as soon on half of the CTA groups, at twice the
+  // speed. If so, this pads each to one range and returns that; else 0.
+  static AL_DEVICE int keep_whole(const PlanParams& p, Timeline& timeline, int64_t range,
+                                  Shared& shared) {
+    if (!p.may_idle || range > kShortRange || 2 * timeline.work_tiles > p.schedule.shape.cta_groups)
+      return 0;
+    const int padded = 2 * range + kSplitCost, work_tile = threadIdx.x;
+    const bool is_long = work_tile < timeline.work_tiles &&
+                         timeline.start[work_tile + 1] - timeline.start[work_tile] > padded;
+    const bool all_fit = block_prefix_sum(int{is_long}, shared.sums).total == 0;
+    if (all_fit && work_tile <= timeline.work_tiles) timeline.start[work_tile] = work_tile * padded;
+    sync_block();
+    return all_fit ? padded : 0;
+  }
+
+  // A few work tiles may have CTA groups to themselves. Then no CTA group starts a second item, and
+  // a range may be a tile shorter too. If so, this pads each work tile to whole ranges and returns
+  // that range.
+  static AL_DEVICE int64_t align(const PlanParams& p, Timeline& timeline, int64_t range,
+                                 Shared& shared) {
+    const int cta_groups = p.schedule.shape.cta_groups, work_tile = threadIdx.x;
+    if (!p.may_split || timeline.work_tiles < 2 || timeline.work_tiles > cta_groups / 4)
+      return range;
+    const bool are_splits_cheap =
+        p.schedule.shape.has_cheap_splits;  // else one costs more than a tile
+    const uint32_t longer = range, shorter = max(longer - are_splits_cheap, 1u);
+    const uint32_t tiles =
+        work_tile < timeline.work_tiles
+            ? max(int(timeline.start[work_tile + 1] - timeline.start[work_tile]) - kWorkTileCost, 1)
+            : 0;
+    const int both = ceil_div(tiles, longer) << 16 | ceil_div(tiles, shorter);
+    const auto [before, total] = block_prefix_sum(both, shared.sums);
+    const bool fits_shorter = (total & 0xFFFF) <= cta_groups;
+    if (total >> 16 <= cta_groups) {
+      range = fits_shorter ? shorter : longer, timeline.work_tile_cost = 0;
+      if (work_tile <= timeline.work_tiles)
+        timeline.start[work_tile] = (fits_shorter ? before & 0xFFFF : before >> 16) * range;
+    }
+    sync_block();
+    return range;
+  }
+
+  // Leaves in shared.cuts[g] the point at which CTA group g starts.
+  static AL_DEVICE void cut(const PlanParams& p, const Timeline& timeline, int64_t range,
+                            Shared& shared) {
+    const int64_t* const start = timeline.start;
+    const int64_t at = range * threadIdx.x;
+    const int work_tile =
+        first_where(0, timeline.work_tiles, [&](int u) { return start[u + 1] > at; });
+    const bool is_past_middle =
+        work_tile < timeline.work_tiles && start[work_tile] + start[work_tile + 1] < 2 * at;
+    const int whole = work_tile + is_past_middle;
+    shared.cuts[threadIdx.x] = {whole, 0};
+    sync_block();
+    if (!p.may_split) return;
+    const int64_t length =
+        start[shared.cuts[min(threadIdx.x + 1, blockDim.x - 1)].work_tile] - start[whole];
+    if (length > range + (range >> 5) + kSplitCost) atomicMax(&shared.is_uneven, 1);
+    sync_block();
+    if (!shared.is_uneven) return;
+    shared.cuts[threadIdx.x] = {work_tile,
+                                work_tile < timeline.work_tiles
+                                    ? max(int(at - start[work_tile]) - timeline.work_tile_cost, 0)
+                                    : 0};
+    sync_block();
+  }
+
+  // On a dynamic schedule, a work tile starts no later than if all before it were shared evenly.
+  static AL_DEVICE bool suits_dynamic(const PlanParams& p, const Timeline& timeline,
+                                      Shared& shared) {
+    if (!p.may_be_dynamic || !p.may_split) return p.may_be_dynamic;
+    const int cta_groups = p.schedule.shape.cta_groups;
+    for (int work_tile = threadIdx.x; work_tile < timeline.work_tiles; work_tile += blockDim.x) {
+      const int64_t start = timeline.start[work_tile];
+      const int64_t end = (work_tile < cta_groups ? 0 : start) +
+                          (timeline.start[work_tile + 1] - start) * cta_groups;
+      if (end > timeline.length + timeline.length / 8 + kSplitCost * cta_groups)
+        atomicMax(&shared.is_late, 1);
+    }
+    sync_block();
+    return !shared.is_late;
+  }
+
+  static AL_DEVICE void start_dynamic(const PlanParams& p, int work_tiles) {
+    const int cta_group = threadIdx.x, cta_groups = p.schedule.shape.cta_groups;
+    if (cta_group == 0) *p.schedule.summary = {work_tiles, 0, 0};
+    if (cta_group >= cta_groups) return;
+    WorkItem first =
+        cta_group < work_tiles ? p.schedule.items[cta_groups + cta_group] : WorkItem{.request = -1};
+    first.next = kDynamic;
+    p.schedule.items[cta_group] = first;
+  }
+
+  static AL_DEVICE void run(const Params& p, Shared& shared) {
+    if (p.requests.kv_lens && int(threadIdx.x) < p.requests.batch)
+      expect_read(p.requests.kv_lens.at(threadIdx.x));
+    wait_for_prior_grid();
+    if (threadIdx.x == 0) shared.is_uneven = shared.is_late = shared.most_splits = 0;
+    Timeline timeline = lay_out_work_tiles(p, shared);
+    if (suits_dynamic(p, timeline, shared)) return start_dynamic(p, timeline.work_tiles);
+    const uint32_t cta_groups = p.schedule.shape.cta_groups;
+    const uint64_t even = ceil_div(uint64_t(timeline.length), cta_groups);
+    const int whole = keep_whole(p, timeline, even, shared);
+    const uint64_t range = whole ? whole : align(p, timeline, even, shared);
+    cut(p, timeline, range, shared);
+
+    // A CTA group's first item is a copy. Any later one starts its work tile, so it is changed in
+    // place.
+    const ScheduleShape& shape = p.schedule.shape;
+    WorkItem* const whole_tiles = p.schedule.items + shape.cta_groups;
+    const int cta_group = min(int(threadIdx.x), shape.cta_groups);
+    const Cut from = shared.cuts[cta_group], to = shared.cuts[min(cta_group + 1, shape.cta_groups)];
+    const int last_work_tile = to.key_tile > 0 ? to.work_tile : to.work_tile - 1;
+    const bool is_idle = last_work_tile < from.work_tile ||
+                         (from.work_tile == to.work_tile && from.key_tile == to.key_tile);
+    WorkItem first = is_idle ? WorkItem{.next = -1, .request = -1} : whole_tiles[from.work_tile];
+
+    // The n-th split work tile's split in CTA group g is partial g + n, which makes its splits
+    // consecutive.
+    const bool opens_split =
+        to.key_tile > 0 && !(from.work_tile == to.work_tile && from.key_tile > 0);
+    const PrefixSum<int> opened = block_prefix_sum(int{opens_split}, shared.sums);
+    if (!is_idle) {
+      if (from.key_tile > 0) first.partial = cta_group + opened.before - 1;
+      WorkItem last = last_work_tile == from.work_tile ? first : whole_tiles[last_work_tile];
+      last.next = -1;
+      if (to.key_tile > 0) last.key_end = last.key_begin + to.key_tile * shape.tile_keys;
+      if (opens_split) {
+        last.partial = cta_group + opened.before;
+        const int splits = ceil_div(uint64_t(timeline.start[to.work_tile + 1]), range) - cta_group;
+        atomicMax(&shared.most_splits, splits);
+        const int heads = p.requests.heads.divisor;
+        p.schedule.merges[opened.before] = {
+            (last.head_set * p.requests.tokens + last.first_token) * heads + last.first_row,
+            min(last.tokens * heads - last.first_row, shape.work_tile_rows()), last.partial,
+            splits};
+      }
+      if (last_work_tile == from.work_tile) {
+        first = last;
+      } else {
+        whole_tiles[last_work_tile] = last;
+      }
+      first.key_begin += from.key_tile * shape.tile_keys;
+    }
+    if (cta_group < shape.cta_groups) p.schedule.items[cta_group] = first;
+
+    sync_block();
+    if (threadIdx.x > 0) return;
+    *p.schedule.summary = shape.fixed_splits > 1
+                              ? MergeSummary{timeline.work_tiles, p.requests.sets_in_batch(), 0}
+                              : MergeSummary{timeline.work_tiles, opened.total, shared.most_splits};
+  }
+
+  static void launch(const PlanParams& p, const Stream& stream) {
+    const int needed = p.max_work_tiles > p.schedule.shape.cta_groups ? p.max_work_tiles
+                                                                      : p.schedule.shape.cta_groups;
+    const int threads = needed < kThreads ? round_up(needed + 1, kWaveSize) : kThreads;
+    launch_kernel<Plan>(
+        {.x = 1, .threads = threads},
+        Params{p, FastDiv::by(work_tiles_of(p, 1)), FastDiv::by(p.schedule.shape.tile_keys)},
+        stream);
+  }
+};
+
+}  // namespace aiter_like

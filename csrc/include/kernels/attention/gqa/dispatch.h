@@ -1,0 +1,35 @@
+// Joins a vendor's table of GQA kernels to the binding. Its `select` file includes this last, after
+// it has defined GqaKernels, kPrefillTileRows, kDecodeWaves and kHasSplitKvWarps.
+#pragma once
+
+#include "kernels/attention/common/scheduler_kernels.h"
+
+namespace aiter_like {
+
+template <>
+void launch_in_instance<AL_INSTANCE>(const AttentionParams& p, const Stream& stream) {
+  GqaKernels::launch<AL_INSTANCE>(p, stream);
+}
+
+#if AL_INSTANCE == 0
+// The counter is the call's and not the plan's, since calls on two streams may share a plan.
+struct ResetTileCounter {
+  static constexpr int kThreads = kWaveSize;
+
+  static AL_DEVICE void run(int* counter) {
+    if (threadIdx.x == 0) *counter = 0;
+  }
+};
+
+AttentionVariant attention_variant() {
+  return {kDTypeOf<AL_ELEMENT>, AL_KEY_DIM,   AL_VALUE_DIM,
+          kPrefillTileRows,     kDecodeWaves, kHasSplitKvWarps};
+}
+
+void launch(const AttentionParams& p, const Stream& stream) {
+  if (p.tile_counter) launch_kernel<ResetTileCounter>({1}, p.tile_counter, stream);
+  launch_in_instance<0>(p, stream);
+}
+#endif
+
+}  // namespace aiter_like

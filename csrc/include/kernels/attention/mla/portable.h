@@ -1,0 +1,228 @@
+// MLA on 16-row matrix instructions: mma.sync or MFMA, through the vendor's `WaveMatrix`.
+//
+// A block walks its keys 32 at a time. Each tile goes through registers, where fp8 is dequantised,
+// into shared memory, and the next is in flight while this one is used. The queries come first, in
+// the same way, and then stay in registers.
+//
+// The waves form a kRowWaves x kColumnWaves grid, since no wave could hold 512 output columns. Each
+// scores its 16 rows over a share of the columns; the shares are summed through shared memory; and
+// each then accumulates its share of the output. With one row of waves this is bound by memory.
+#pragma once
+
+#include "kernels/attention/common/accumulator.h"
+#include "kernels/attention/common/policy.h"
+#include "kernels/attention/common/profile.h"
+#include "kernels/attention/common/tile_scheduler.h"
+#include "kernels/attention/mla/row_loader.h"
+#include "matrix.h"
+
+namespace aiter_like {
+
+template <class Policy, int kColumnWaves, int kResidentBlocks,
+          class Matrix = WaveMatrix<typename Policy::Element>>
+struct PortableMla {
+  AL_USE_POLICY(Policy);
+  using Scores = typename Matrix::Scores;
+
+  static constexpr int kRowWaves = tile_rows(Policy::kFeatures) / Matrix::kRows;
+  static constexpr int kWaves = kRowWaves * kColumnWaves, kThreads = kWaves * kWaveSize;
+  static constexpr int kMinBlocks = kResidentBlocks;
+  static constexpr int kRows = kRowWaves * Matrix::kRows, kKeys = Matrix::kKeys;
+  static constexpr MLATile kTile{kRows, kKeys, kResidentBlocks};
+
+  static constexpr int kMaxWidth = kMLAMaxLatent + kMLAMaxRope;
+  static constexpr int kPitch = kMaxWidth + Matrix::kPadding;
+  static constexpr int kSteps = ceil_div(kMaxWidth / Matrix::kStep, kColumnWaves);
+  static constexpr int kOutputs = kMLAMaxValue / Matrix::kOutputColumns / kColumnWaves;
+  static constexpr int kLanesPerRow = kThreads / kKeys > 8 ? kThreads / kKeys : 8;
+  static constexpr int kRowsPerPass = kThreads / kLanesPerRow, kPasses = kKeys / kRowsPerPass;
+  static constexpr bool kIsTight = kPasses > 1;  // a lane holds two rows, and has no register spare
+  static constexpr int kLatentSteps = kMLAMaxLatent / Matrix::kStep / kColumnWaves;
+  static constexpr int kQueryTiles = ceil_div(kRows, kKeys);
+
+  struct Shared {
+    alignas(16) X tile[kKeys][kPitch];
+    Packed<float, 4> scores[kWaves][sizeof(Scores) / 16][kWaveSize];
+    alignas(16) uint8_t exists[kKeys];
+  };
+
+  static void launch(const Params& p, const Stream& stream) {
+    launch_kernel<PortableMla>({p.schedule.shape.blocks()}, p, stream);
+  }
+
+  using Loader = RowLoader<X, kLanesPerRow, kIsTight>;
+
+  static AL_DEVICE int loaded_row(int pass) {
+    return pass * kRowsPerPass + threadIdx.x / kLanesPerRow;
+  }
+
+  // What one wave computes.
+  struct Wave {
+    unsigned index = uniform(wave_id());
+    Array<typename Matrix::Query, kSteps> query;
+    WaveAccumulator<Matrix, kOutputs> accumulator;
+    Array<typename Keys::MaxLogit, Matrix::kLaneRows> max_logits;
+    Array<typename Mask::Range, Matrix::kLaneRows> ranges;
+
+    AL_DEVICE int first_row() const { return index / kColumnWaves % kRowWaves * Matrix::kRows; }
+    AL_DEVICE int row(int r) const { return first_row() + Matrix::row(r); }
+    AL_DEVICE int step_column(int i) const {
+      return (i * kColumnWaves + index % kColumnWaves) * Matrix::kStep;
+    }
+    AL_DEVICE int output_column(int i) const {
+      return (i * kColumnWaves + index % kColumnWaves) * Matrix::kOutputColumns;
+    }
+
+    AL_DEVICE void take_queries(const Shared& shared, int width) {
+      AL_UNROLL
+      for (int i = 0; i < kSteps; ++i) {
+        if (step_column(i) >= width) break;
+        query[i] =
+            Matrix::template load_query<kPitch>(&shared.tile[first_row() % kKeys][step_column(i)]);
+      }
+    }
+
+    AL_DEVICE Scores score_share(const Shared& shared, int width) const {
+      Scores share{};
+      const auto add_steps = [&](int first) {
+        AL_UNROLL
+        for (int i = 0; i < kSteps; ++i) {
+          if (i < first) continue;
+          if (step_column(i) >= width) break;
+          Matrix::template add_scores<kPitch>(share, query[i], &shared.tile[0][step_column(i)]);
+        }
+        return share;
+      };
+      // Reading ahead needs steps with no branch between.
+      if constexpr (requires { Matrix::kReadsAhead; }) {
+        if (width >= kMLAMaxLatent) {
+          Matrix::template add_many_scores<kPitch, kLatentSteps, kColumnWaves>(
+              share, &query[0], &shared.tile[0][step_column(0)]);
+          return add_steps(kLatentSteps);
+        }
+      }
+      return add_steps(0);
+    }
+
+    AL_DEVICE Scores score(Shared& shared, int width) const {
+      const Scores share = score_share(shared, width);
+      using Quads = Array<Floats<4>, sizeof(Scores) / 16>;
+      Quads quads = bit_cast<Quads>(share);
+      AL_UNROLL
+      for (int q = 0; q < int(sizeof(Scores) / 16); ++q)
+        shared.scores[index][q][lane_id()] = narrow<float>(quads[q]);
+      sync_block();
+      const auto* const row_of_waves = &shared.scores[index - index % kColumnWaves];
+      AL_UNROLL
+      for (int q = 0; q < int(sizeof(Scores) / 16); ++q) {
+        quads[q] = widen(row_of_waves[0][q][lane_id()]);
+        AL_UNROLL
+        for (int w = 1; w < kColumnWaves; ++w)
+          quads[q] = quads[q] + widen(row_of_waves[w][q][lane_id()]);
+      }
+      return bit_cast<Scores>(quads);
+    }
+
+    AL_DEVICE void take_ranges(const Params& p, const CtaTile& tile) {
+      AL_UNROLL
+      for (int r = 0; r < Matrix::kLaneRows; ++r) ranges[r] = Mask::range(p, tile, row(r));
+    }
+
+    AL_DEVICE void attend(const Params& p, Shared& shared, auto read_tile, int first_key) {
+      Scores scores = score(shared, p.row_width());
+      const uint32_t valid = ballot(shared.exists[lane_id() % kKeys]);
+      Array<uint32_t, Matrix::kLaneRows> visible;
+      AL_UNROLL
+      for (int r = 0; r < Matrix::kLaneRows; ++r) {
+        visible[r] = valid & ranges[r].bits_from(first_key);
+        if (ScoreMod::is_active(p))
+          ScoreMod::template apply<Matrix>(p, read_tile(), row(r), first_key, p.sm_scale,
+                                           scores[r]);
+      }
+      const auto probs =
+          accumulator.softmax_step(scores, visible, p.sm_scale,
+                                   [&](int r, const auto& masked) { max_logits[r].see(masked); });
+      AL_UNROLL
+      for (int i = 0; i < kOutputs; ++i) {
+        if (output_column(i) >= p.output.width) break;
+        Matrix::template add_values<kPitch>(accumulator.output[i], probs,
+                                            &shared.tile[0][output_column(i)]);
+      }
+    }
+
+    AL_DEVICE void finish(const Params& p, const CtaTile& tile) const {
+      const bool is_writer = index % kColumnWaves == 0 && Matrix::lane_column() == 0;
+      AL_UNROLL
+      for (int r = 0; r < Matrix::kLaneRows; ++r) {
+        max_logits[r].template finish<Matrix>(p, tile, row(r), is_writer);
+        const auto [to, factor] =
+            tile.finish_row(p, row(r), accumulator.softmax[r].finish(p.sm_scale), is_writer);
+        AL_UNROLL
+        for (int i = 0; i < kOutputs; ++i) {
+          store_values<Matrix>(to, p.output.out.dtype, output_column(i), p.output.width,
+                               accumulator.output[i][r], factor);
+        }
+      }
+    }
+  };
+
+  static AL_DEVICE void process(const Params& p, Shared& shared, const CtaTile& tile, int item) {
+    const auto reread = [&] { return CtaTile::read(p, item); };
+    const Keys keys(p, tile, tile.key_end);
+    Array<typename Loader::Registers, kPasses> in_flight;
+    Wave wave;
+    wave.take_ranges(p, tile);
+    Array<PendingIndex, kPasses> entries;
+
+    // The query tiles stand before the first key. Each turn fetches `next` and uses the tile
+    // before. The item is read again rather than held in registers, and the first turn is certain,
+    // which saves one more.
+    const int begin = uniform(tile.key_begin), end = uniform(tile.key_end);
+    const int first = begin - kQueryTiles * kKeys;
+    int source = Params::kQueries, source_in_flight;
+    for (int next = first; next == first || next < end + kKeys; next += kKeys) {
+      const Span loading;
+      if (next > first) {
+        sync_block();
+        const Loader loader(p.sources[source_in_flight]);
+        AL_UNROLL
+        for (int pass = 0; pass < kPasses; ++pass) {
+          const int row = loaded_row(pass);
+          loader.commit(in_flight[pass], shared.tile[row], shared.exists[row]);
+        }
+      }
+      if (next < end) {
+        const int after = next + kKeys;
+        source_in_flight = source;
+        if (after >= begin) source = keys.source(p, after);
+        const RowSource& from = p.sources[source_in_flight];
+        AL_UNROLL
+        for (int pass = 0; pass < kPasses; ++pass) {
+          const int row = loaded_row(pass);
+          const RowIndex index = next < begin
+                                     ? query_index(p, reread(), next - first + row)
+                                     : keys.place(p, next + row, entries[pass], source_in_flight);
+          if (after >= begin) entries[pass] = keys.look_up(p, after + row, source);
+          Loader(from).fetch(in_flight[pass], RowPointers::of(from, index), bool(index));
+        }
+      }
+      if (next == first) continue;
+      sync_block();
+      loading.end(p.profiler, Profiler::kLoad, threadIdx.x == 0);
+
+      const Span computing;
+      // Joined by `else`, these make clang copy the queries out and back on every turn.
+      if (next - kKeys - first == wave.first_row() / kKeys * kKeys)
+        wave.take_queries(shared, p.row_width());
+      if (next > begin) wave.attend(p, shared, reread, next - kKeys);
+      computing.end(p.profiler, Profiler::kCompute, threadIdx.x == 0);
+    }
+    wave.finish(p, reread());
+  }
+
+  static AL_DEVICE void run(const Params& p, Shared& shared) {
+    for_each_tile(p, [&](const CtaTile& tile, int item) { process(p, shared, tile, item); });
+  }
+};
+
+}  // namespace aiter_like

@@ -1,0 +1,153 @@
+// Moves MLA's rows through registers to shared memory, with kLanes lanes on a row.
+// fp8 is dequantised on the way.
+#pragma once
+
+#include "dequantize.h"
+#include "kernels/attention/common/paged_keys.h"
+#include "kernels/attention/mla/scales.h"
+
+namespace aiter_like {
+
+// One field. With kIsTight, fp8's scales take registers that only 16-bit rows need. clang then
+// waits for every load before them.
+template <class X, int kLanes, int kMaxWidth, bool kHasGroups, bool kIsTight = false>
+class FieldLoader {
+  static constexpr int kLoads = ceil_div(kMaxWidth, kLanes * 8), kFp8Loads = ceil_div(kLoads, 2);
+
+ public:
+  // One lane's share of a row.
+  struct Registers {
+    Array<Packed<X, 8>, kLoads + 1> held{};
+
+    AL_DEVICE uint32_t& scale_bits(int i) { return held[kIsTight ? kFp8Loads : kLoads].word[i]; }
+  };
+
+  // Works out what is the same for every row.
+  AL_DEVICE explicit FieldLoader(const RowField& field) : field_(field) {
+    AL_UNROLL
+    for (int i = 0; i < kFp8Loads; ++i) {
+      const int column = (i * kLanes + lane()) * kFp8PerLoad;
+      scale_offsets_[i] = kHasGroups && has_load(i) ? scale_offset(field, column) : 0;
+    }
+  }
+
+  AL_DEVICE void fetch(Registers& to, const char* row, const char* scales) const {
+    const X* const mine = reinterpret_cast<const X*>(row) + lane() * 8;
+    for_loads([&](int i) { to.held[i] = load<8>(mine + i * kLanes * 8); });
+    if (!has_fp8_) return;
+    has_e8m0_ ? fetch_scales<uint8_t>(to, scales) : fetch_scales<uint32_t>(to, scales);
+  }
+
+  // In place of `fetch`, for a row that does not exist.
+  AL_DEVICE void clear(Registers& to) const {
+    to = {};
+    AL_UNROLL
+    for (int i = 0; i < kFp8Loads; ++i)
+      to.scale_bits(i) = !has_fp8_ ? 0 : has_e8m0_ ? 127 : bit_cast<uint32_t>(1.f);
+  }
+
+  // The whole wave calls this.
+  AL_DEVICE void commit(Registers& from, X* row) const {
+    if (!has_fp8_)
+      return for_loads([&](int i) { store(row + (i * kLanes + lane()) * 8, from.held[i]); });
+    Floats<kFp8Loads> scales;
+    AL_UNROLL
+    for (int i = 0; i < kFp8Loads; ++i) scales[i] = bit_cast<float>(from.scale_bits(i));
+    if (has_e8m0_) {
+      AL_UNROLL
+      for (int i = 0; i < kFp8Loads; ++i) scales[i] = scale_value(field_, from.scale_bits(i));
+    }
+    with_dequantizer<X>(scales, field_.data.dtype, [&](auto dequantize) {
+      // Half of the lanes store their second 8 values first, so that 8 lanes cover all banks.
+      const int first = lane() / 4 % 2;
+      AL_UNROLL
+      for (int i = 0; i < kFp8Loads; ++i) {
+        if (!has_load(i)) continue;
+        const auto [a, b, c, d] = from.held[i].word;
+        const Packed<fp8, kFp8PerLoad> values{first ? c : a, first ? d : b, first ? a : c,
+                                              first ? b : d};
+        const auto halves = bit_cast<Array<Packed<X, 8>, 2>>(dequantize(values, scales[i]));
+        X* const run = row + (i * kLanes + lane()) * kFp8PerLoad;
+        store(run + first * 8, halves[0]);
+        store(run + 8 - first * 8, halves[1]);
+      }
+    });
+  }
+
+ private:
+  static AL_DEVICE int lane() { return threadIdx.x % kLanes; }
+  AL_DEVICE bool has_load(int i) const { return i * kLanes < loads_left_; }
+
+  // Both formats share the first loads. Were they alternatives, clang would wait for the loads, to
+  // merge their registers.
+  AL_DEVICE void for_loads(auto use) const {
+    AL_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      if (i == kFp8Loads && has_fp8_) break;
+      if (has_load(i)) use(i);
+    }
+  }
+
+  template <class Bits>
+  AL_DEVICE void fetch_scales(Registers& to, const char* scales) const {
+    AL_UNROLL
+    for (int i = 0; i < kFp8Loads; ++i)
+      to.scale_bits(i) = *reinterpret_cast<const Bits*>(scales + scale_offsets_[i]);
+  }
+
+  const RowField& field_;
+  const bool has_fp8_ = is_fp8(field_.data.dtype);
+  const bool has_e8m0_ = field_.scales.dtype != DType::kF32;
+  const int loads_left_ = field_.width / (has_fp8_ ? kFp8PerLoad : 8) - lane();
+  Array<int64_t, kFp8Loads> scale_offsets_;
+};
+
+// Where a row's fields are. They are null if it does not exist.
+struct RowPointers {
+  const char *latent, *scales, *rope;
+
+  static AL_DEVICE RowPointers of(const RowSource& from, RowIndex row) {
+    if (!row) return {};
+    return {from.latent.data.at(row.outer, row.inner),
+            from.latent.scales.at(row.outer, row.inner, 0),
+            from.rope.data.at(row.outer, row.inner)};
+  }
+};
+
+// A whole row: its latent part, then its rope part, which has one scale for all rows.
+template <class X, int kLanes, bool kIsTight = false>
+class RowLoader {
+  using Latent = FieldLoader<X, kLanes, kMLAMaxLatent, true, kIsTight>;
+  using Rope = FieldLoader<X, kLanes, kMLAMaxRope, false, kIsTight>;
+
+ public:
+  struct Registers {
+    typename Latent::Registers latent;
+    typename Rope::Registers rope;
+    bool exists = false;
+  };
+
+  AL_DEVICE explicit RowLoader(const RowSource& source)
+      : source_(source), latent_(source.latent), rope_(source.rope) {}
+
+  AL_DEVICE void fetch(Registers& to, const RowPointers& row, bool exists) const {
+    to.exists = exists;
+    if (!exists) return;
+    latent_.fetch(to.latent, row.latent, row.scales);
+    rope_.fetch(to.rope, row.rope, source_.rope.scales.data);
+  }
+
+  AL_DEVICE void commit(Registers& from, X* row, uint8_t& exists) const {
+    if (!from.exists) latent_.clear(from.latent), rope_.clear(from.rope);
+    latent_.commit(from.latent, row);
+    rope_.commit(from.rope, row + source_.latent.width);
+    if (threadIdx.x % kLanes == 0) exists = from.exists;
+  }
+
+ private:
+  const RowSource& source_;
+  const Latent latent_;
+  const Rope rope_;
+};
+
+}  // namespace aiter_like
