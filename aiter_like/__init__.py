@@ -5,16 +5,40 @@ The names in `__all__`, `aiter_like.compat` and the command line are public. The
 
 from aiter_like.jit.decorator import compile_ops
 from aiter_like.jit.loader import synchronize
-from aiter_like.ops.attention import AttentionRope, paged_attention, ragged_attention
-from aiter_like.ops.cache import (
+from aiter_like.ops.attention.gqa import AttentionRope, paged_attention, ragged_attention
+from aiter_like.ops.attention.indexer import indexer_scores
+from aiter_like.ops.attention.merge import merge_attention, merge_attention_across_ranks
+from aiter_like.ops.attention.mla import mla_attention
+from aiter_like.ops.attention.plan import AttentionPlan, plan_attention
+from aiter_like.ops.attention.profiler import profile_attention
+from aiter_like.ops.attention.sparse import ExtraKeys, sparse_mla_attention
+from aiter_like.ops.kv_cache.formats import MLACacheViews, split_mla_cache
+from aiter_like.ops.kv_cache.fused_mla import (
     dequantize_mla_cache,
     fused_qk_norm_rope_group_quant_concat_and_cache_mla,
 )
-from aiter_like.ops.cache_layouts import MLACacheViews, split_mla_cache
-from aiter_like.ops.indexer import indexer_scores
-from aiter_like.ops.merge import merge_attention, merge_attention_across_ranks
-from aiter_like.ops.mla import mla_attention
-from aiter_like.ops.moe import (
+from aiter_like.ops.kv_cache.paged import (
+    append_paged_kv_cache,
+    append_paged_mla_kv_cache,
+    concat_and_cache_mla,
+    get_batch_indices_positions,
+    reshape_and_cache,
+    reshape_and_cache_flash,
+)
+from aiter_like.ops.kv_cache.quantize import (
+    cp_gather_indexer_k_quant_cache,
+    dynamic_per_group_scaled_quant,
+    fused_kv_norm_rope_group_quant,
+    fused_qk_norm_rope_group_quant,
+    indexer_k_quant_and_cache,
+    quantize_and_cache_mla,
+)
+from aiter_like.ops.kv_cache.rope_quantize import (
+    fused_qk_rope_concat_and_cache_mla,
+    rope_quantize_fp8,
+    rope_quantize_fp8_append_paged_kv_cache,
+)
+from aiter_like.ops.moe.all_to_all import (
     MoeAlltoAll,
     moe_a2a_combine,
     moe_a2a_dispatch,
@@ -31,24 +55,6 @@ from aiter_like.ops.norm import (
     rmsnorm,
     rmsnorm_quant,
 )
-from aiter_like.ops.paged import (
-    append_paged_kv_cache,
-    append_paged_mla_kv_cache,
-    concat_and_cache_mla,
-    get_batch_indices_positions,
-    reshape_and_cache,
-    reshape_and_cache_flash,
-)
-from aiter_like.ops.plan import AttentionPlan, plan_attention
-from aiter_like.ops.profiler import profile_attention
-from aiter_like.ops.quantize import (
-    cp_gather_indexer_k_quant_cache,
-    dynamic_per_group_scaled_quant,
-    fused_kv_norm_rope_group_quant,
-    fused_qk_norm_rope_group_quant,
-    indexer_k_quant_and_cache,
-    quantize_and_cache_mla,
-)
 from aiter_like.ops.rope import (
     apply_llama31_rope,
     apply_llama31_rope_inplace,
@@ -60,11 +66,6 @@ from aiter_like.ops.rope import (
     apply_rope_pos_ids_inplace,
     apply_rope_with_cos_sin_cache,
     apply_rope_with_cos_sin_cache_inplace,
-)
-from aiter_like.ops.rope_quantize import (
-    fused_qk_rope_concat_and_cache_mla,
-    rope_quantize_fp8,
-    rope_quantize_fp8_append_paged_kv_cache,
 )
 from aiter_like.ops.sampling import (
     chain_speculative_sampling,
@@ -81,7 +82,6 @@ from aiter_like.ops.sampling import (
     top_p_renorm_probs,
     top_p_sampling_from_probs,
 )
-from aiter_like.ops.sparse import ExtraKeys, sparse_mla_attention
 from aiter_like.ops.topk import top_k
 
 __version__ = "0.1.0"

@@ -13,7 +13,7 @@ import torch
 from aiter_like.jit.catalog import default_modules
 from aiter_like.jit.recipe import Recipe
 from aiter_like.jit.target import Target
-from aiter_like.ops.attention_variants import DEFINES, VALUE_DIMS
+from aiter_like.ops.attention.variants import DEFINES, VALUE_DIMS
 from build_tools.machine_code import (
     WIDE_LOAD,
     Instruction,

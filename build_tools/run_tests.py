@@ -62,7 +62,7 @@ def main() -> None:
         workers = cores if alone or slow else cores // len(chosen[1:])
         flags = ["-n", str(workers), "--dist", "worksteal"] if workers > 1 else []
         if "quick" in markers:  # collecting this file would import transformers for nothing
-            flags.append("--ignore=op_tests/test_models.py")
+            flags.append("--ignore=op_tests/models/test_models.py")
         heading = f"\n===== {name}\n"
         print(heading * alone, end="", flush=True)
         result = subprocess.run(

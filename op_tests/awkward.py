@@ -5,8 +5,8 @@ import torch
 from hypothesis import strategies as st
 
 import aiter_like
-from aiter_like.cases.paged import map_tensors, tensors_of
 from aiter_like.testing import Guards, assert_same_bits
+from aiter_like.testing.paged.cases import map_tensors, tensors_of
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz

@@ -1,4 +1,4 @@
 """The perf harness behind `aiter-like bench`. docs/benchmarks.md gives the method.
 
-A family's rows are the list `ROWS` in `bench/rows/<family>.py`.
+A family's rows are the list `ROWS` in `testing/<family>/bench.py`.
 """

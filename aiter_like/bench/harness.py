@@ -2,17 +2,16 @@
 
 import importlib
 import importlib.metadata
-import pkgutil
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import aiter_like
-from aiter_like.bench import rows as row_modules
 from aiter_like.bench.floor import floor_us
 from aiter_like.bench.timing import Work, time_in_graph, time_on_host
 from aiter_like.device import best_device, describe
@@ -66,13 +65,13 @@ class Result:
 
 
 def families() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(row_modules.__path__)]
+    return sorted(path.parent.name for path in Path(__file__).parents[1].glob("testing/*/bench.py"))
 
 
 def rows_of(family: str) -> list[Row]:
     if family not in families():
         raise ValueError(f"no benchmarks for {family!r}; the families are {', '.join(families())}")
-    return list(importlib.import_module(f"{row_modules.__name__}.{family}").ROWS)
+    return list(importlib.import_module(f"aiter_like.testing.{family}.bench").ROWS)
 
 
 def _settle_memory() -> None:

@@ -2,13 +2,13 @@
 
 import torch
 
-from aiter_like.bench.rows.cache import fused
 from aiter_like.bench.timing import time_in_graph
-from aiter_like.cases.cache import fused_arguments, run_and_check_fused
 from aiter_like.device import best_device
 from aiter_like.jit.target import target_for
-from aiter_like.reference.cache import dequantize_mla_cache
 from aiter_like.testing import relative_error
+from aiter_like.testing.cache.bench import fused
+from aiter_like.testing.cache.cases import fused_arguments, run_and_check_fused
+from aiter_like.testing.cache.reference import dequantize_mla_cache
 
 
 def demo() -> None:

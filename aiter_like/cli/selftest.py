@@ -12,7 +12,7 @@ from aiter_like.cli.config import configuration
 from aiter_like.cli.options import AsJson, Families, print_json
 from aiter_like.device import best_device
 from aiter_like.jit.target import target_for
-from aiter_like.selftest.runner import families_in_order, run_family
+from aiter_like.testing.selftest import families_in_order, run_family
 
 
 def selftest(

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from aiter_like.compat._requests import even_indptr, request_of_each_token
 from aiter_like.compat._unsupported import refuse_unless_none
-from aiter_like.ops.attention import paged_attention, ragged_attention
-from aiter_like.ops.mla import mla_attention
-from aiter_like.ops.sparse import sparse_mla_attention
+from aiter_like.ops.attention.gqa import paged_attention, ragged_attention
+from aiter_like.ops.attention.mla import mla_attention
+from aiter_like.ops.attention.sparse import sparse_mla_attention
 
 __all__ = ["flash_attn_varlen_func"]
 

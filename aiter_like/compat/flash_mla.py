@@ -7,10 +7,10 @@ from torch import Tensor
 
 from aiter_like.compat._requests import even_indptr
 from aiter_like.compat._unsupported import refuse_unless_default
-from aiter_like.ops.cache_layouts import MLACacheLayout, require_readable_pages, split_mla_cache
-from aiter_like.ops.mla import mla_attention
-from aiter_like.ops.plan import require_tensors
-from aiter_like.ops.sparse import ExtraKeys, attend_to_slots
+from aiter_like.ops.attention.mla import mla_attention
+from aiter_like.ops.attention.sparse import ExtraKeys, attend_to_slots
+from aiter_like.ops.checks import require_tensors
+from aiter_like.ops.kv_cache.formats import MLACacheLayout, require_readable_pages, split_mla_cache
 
 __all__ = [
     "FlashMLASchedMeta",

@@ -1,4 +1,4 @@
-// Python (ops/moe_endpoint.py) places the areas of a workspace and keeps calls in order. This file
+// Python (ops/moe/endpoint.py) places the areas of a workspace and keeps calls in order. This file
 // checks the tensors, and that every area lies inside its memory.
 #include "params/moe.h"
 
@@ -13,7 +13,7 @@ using enum DType;
 using Tensors = std::vector<TensorView>;
 using OptionalInt = std::optional<int64_t>;
 
-// ops/moe_endpoint.py has the same two.
+// ops/moe/endpoint.py has the same two.
 constexpr int64_t kAreaAlignment = 128, kMailboxBytes = 2048;
 static_assert(sizeof(Mailbox) <= kMailboxBytes && offsetof(Mailbox, tallies) == 0);
 

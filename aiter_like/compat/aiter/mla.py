@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from aiter_like.compat._unsupported import refuse_unless_default
-from aiter_like.ops.mla import mla_attention
-from aiter_like.ops.plan import require_tensors
+from aiter_like.ops.attention.mla import mla_attention
+from aiter_like.ops.checks import require_tensors
 
 __all__ = ["get_mla_metadata_info_v1", "get_mla_metadata_v1", "mla_decode_fwd", "mla_prefill_fwd"]
 

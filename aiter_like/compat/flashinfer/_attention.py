@@ -11,7 +11,7 @@ from torch import Tensor
 from aiter_like.compat._requests import request_of_each_token
 from aiter_like.compat._unsupported import refuse_unless_default
 from aiter_like.compat.flashinfer._masks import checked_mask, packed, require_bytes
-from aiter_like.ops.attention import AttentionRope, Scale, paged_attention
+from aiter_like.ops.attention.gqa import AttentionRope, Scale, paged_attention
 
 DataType = str | torch.dtype | None
 PagedCache = Tensor | tuple[Tensor, Tensor]

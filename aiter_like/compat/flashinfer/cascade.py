@@ -6,8 +6,8 @@ from torch import Tensor
 
 from aiter_like.compat.flashinfer._attention import scaled
 from aiter_like.compat.flashinfer._masks import as_bool
-from aiter_like.ops.merge import merge_attention, merge_many
-from aiter_like.ops.plan import require_tensors
+from aiter_like.ops.attention.merge import merge_attention, merge_many
+from aiter_like.ops.checks import require_tensors
 
 __all__ = ["merge_state", "merge_state_in_place", "merge_states"]
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from aiter_like.compat._unsupported import refuse_unless_default
-from aiter_like.ops import moe
-from aiter_like.ops.moe_endpoint import PeerEndpoint
+from aiter_like.ops.moe import all_to_all as moe
+from aiter_like.ops.moe.endpoint import PeerEndpoint
 
 __all__ = [
     "Mapping",

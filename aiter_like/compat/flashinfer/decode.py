@@ -20,8 +20,8 @@ from aiter_like.compat.flashinfer._attention import (
     paged_indices,
     token_major,
 )
-from aiter_like.ops.attention import Scale, ragged_attention
-from aiter_like.ops.plan import AttentionPlan, plan_attention
+from aiter_like.ops.attention.gqa import Scale, ragged_attention
+from aiter_like.ops.attention.plan import AttentionPlan, plan_attention
 
 __all__ = [
     "BatchDecodeWithPagedKVCacheWrapper",

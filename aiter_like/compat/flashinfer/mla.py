@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aiter_like.compat._unsupported import refuse_unless_default
 from aiter_like.compat.flashinfer._attention import require_planned_tokens, scaled
-from aiter_like.ops.mla import mla_attention
+from aiter_like.ops.attention.mla import mla_attention
 
 __all__ = ["BatchMLAPagedAttentionWrapper"]
 

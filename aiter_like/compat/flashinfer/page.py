@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from aiter_like.ops.paged import (
+from aiter_like.ops.kv_cache.paged import (
     append_paged_kv_cache,
     append_paged_mla_kv_cache,
     get_batch_indices_positions,

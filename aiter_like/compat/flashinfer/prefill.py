@@ -20,7 +20,7 @@ from aiter_like.compat.flashinfer._attention import (
     token_major,
 )
 from aiter_like.compat.flashinfer._masks import checked_mask
-from aiter_like.ops.attention import Scale, ragged_attention
+from aiter_like.ops.attention.gqa import Scale, ragged_attention
 
 __all__ = [
     "BatchPrefillWithPagedKVCacheWrapper",

@@ -1,5 +1,9 @@
 """`flashinfer.rope`. Our own ops have these signatures."""
 
+from aiter_like.ops.kv_cache.rope_quantize import (
+    rope_quantize_fp8,
+    rope_quantize_fp8_append_paged_kv_cache,
+)
 from aiter_like.ops.rope import (
     apply_llama31_rope,
     apply_llama31_rope_inplace,
@@ -12,7 +16,6 @@ from aiter_like.ops.rope import (
     apply_rope_with_cos_sin_cache,
     apply_rope_with_cos_sin_cache_inplace,
 )
-from aiter_like.ops.rope_quantize import rope_quantize_fp8, rope_quantize_fp8_append_paged_kv_cache
 
 __all__ = [
     "apply_llama31_rope",

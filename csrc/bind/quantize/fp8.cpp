@@ -67,7 +67,7 @@ AL_EXPORT(dynamic_per_group_scaled_quant);
 
 // ---- Packed caches.
 
-// The numbers describe the format, and come from PackedFormat in ops/cache_layouts.py.
+// The numbers describe the format, and come from PackedFormat in ops/kv_cache/formats.py.
 void quantize_and_cache_mla(const Call& call, const TensorView& kv_c, const TensorView& k_pe,
                             const TensorView& kv_cache, const TensorView& slot_mapping,
                             int64_t ckv_block, int64_t ckv_offset, int64_t ckv_row,

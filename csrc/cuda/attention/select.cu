@@ -18,7 +18,7 @@ using OneWarp = PortableGqa<GqaPolicy<kDecode | kAnyGqaOption>, 1>;
 
 // The widest values leave a lane no registers for sharing a tile.
 constexpr bool kHasSplitKvWarps = AL_VALUE_DIM <= 128;
-constexpr int kPrefillTileRows = kPrefillRows;
+inline constexpr int kPrefillTileRows = kPrefillRows;
 
 // Each block's shared memory comes with 1 KiB for the driver.
 constexpr int kDecodeWaves =

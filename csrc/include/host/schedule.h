@@ -176,7 +176,8 @@ inline PageTable checked_page_table(const Call& call, const TensorView& page_tab
 // For the merge kernel to check. Each of these is absent, or holds one value or a vector of them.
 // Those with more axes than `most_axes` are left out.
 inline ScaleTensors scale_tensors(const Call& call,
-                                  std::initializer_list<const OptionalTensor*> tensors, int most_axes = TensorView::kMaxRank) {
+                                  std::initializer_list<const OptionalTensor*> tensors,
+                                  int most_axes = TensorView::kMaxRank) {
   ScaleTensors all{};
   for (const OptionalTensor* tensor : tensors) {
     if (!*tensor || (*tensor)->rank > most_axes) continue;

@@ -5,7 +5,7 @@
 
 namespace aiter_like {
 
-// aiter_like/selftest/probe.py lists these in the same order, with what each must give.
+// aiter_like/testing/probe/selftest.py lists these in the same order, with what each must give.
 enum class Instruction {
   kShuffleXor,
   kShuffle,

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from aiter_like.compat._unsupported import refuse_unless_default
-from aiter_like.ops import quantize
-from aiter_like.ops.quantize import fused_kv_norm_rope_group_quant
+from aiter_like.ops.kv_cache import quantize
+from aiter_like.ops.kv_cache.quantize import fused_kv_norm_rope_group_quant
 
 __all__ = ["fused_kv_norm_rope_group_quant", "fused_qk_norm_rope_group_quant"]
 

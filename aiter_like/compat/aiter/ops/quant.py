@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from aiter_like.compat._unsupported import refuse_unless_default
-from aiter_like.ops.quantize import dynamic_per_group_scaled_quant
+from aiter_like.ops.kv_cache.quantize import dynamic_per_group_scaled_quant
 
 __all__ = ["dynamic_per_group_scaled_quant", "per_group_quant_hip"]
 

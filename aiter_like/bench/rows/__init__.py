@@ -1,1 +1,0 @@
-"""One module of benchmark rows for each family."""

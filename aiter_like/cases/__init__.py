@@ -1,1 +1,0 @@
-"""Random inputs for each family and checks of its results, shared by tests, bench and demo."""

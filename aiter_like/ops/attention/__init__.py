@@ -1,0 +1,1 @@
+"""GQA, dense and sparse MLA, the indexer, and their schedules."""

@@ -1,0 +1,58 @@
+"""The scores from which sparse attention's keys are picked. docs/sparse.md describes them."""
+
+import torch
+from torch import Tensor
+
+from aiter_like.device import native_e4m3
+from aiter_like.jit.decorator import compile_ops
+from aiter_like.ops.checks import require_tensors
+
+_MAX_KEYS = 1 << 24
+
+
+@compile_ops("indexer", mutates=("out",))
+def _indexer_scores(
+    q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Tensor, kv_lens: Tensor,
+    qo_indptr: Tensor | None, max_kv_len: int, preshuffle: bool, bytes_are_fnuz: bool, out: Tensor,
+) -> None: ...  # fmt: skip
+
+
+def indexer_scores(
+    q: Tensor,
+    weights: Tensor,
+    k_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    max_kv_len: int,
+    qo_indptr: Tensor | None = None,
+    preshuffle: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """For token t and key j, the sum over heads h of `weights[t, h] * relu(q[t, h] . k[j])`.
+
+    Returns fp32 [tokens, max_kv_len], with -inf for each key that the token does not see. A
+    request's last token sees all of its keys, and each earlier token one fewer.
+
+    q: [tokens, heads, 128], with up to 128 heads: bf16, fp16, or e4m3 codes whose scales the
+        caller has multiplied into `weights`.
+    weights: [tokens, heads], fp32, bf16 or fp16.
+    k_cache: [pages, page_size, 132], as `indexer_k_quant_and_cache` writes it with a
+        `quant_block_size` of 128 and the same `preshuffle`.
+    page_table, kv_lens, qo_indptr: as in `mla_attention`, with a [batch, max_pages] table.
+    max_kv_len: up to 2^24. A longer request is a fault.
+    """
+    require_tensors("indexer_scores", q=(q, 3))
+    if not isinstance(max_kv_len, int | torch.SymInt):
+        raise TypeError(
+            f"indexer_scores: max_kv_len must be an int, got {type(max_kv_len).__name__}"
+        )
+    if not 0 <= max_kv_len <= _MAX_KEYS:
+        raise ValueError(f"indexer_scores: max_kv_len must be from 0 to 2^24, got {max_kv_len}")
+    if out is None:
+        out = q.new_empty((q.shape[0], max_kv_len), dtype=torch.float32)
+    is_fnuz = native_e4m3(q.device) == torch.float8_e4m3fnuz
+    _indexer_scores(
+        q, weights, k_cache, page_table, kv_lens, qo_indptr, max_kv_len, preshuffle, is_fnuz, out
+    )
+    return out

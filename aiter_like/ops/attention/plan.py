@@ -1,0 +1,149 @@
+"""Attention schedules. docs/mla.md explains them."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from aiter_like.jit.decorator import compile_ops
+from aiter_like.ops.attention.variants import DEFINES, checked_variant
+from aiter_like.ops.checks import checked_shape
+
+# These bound what csrc/include/host/schedule.h carves up, and it checks that they do.
+_SIMULATED_COMPUTE_UNITS, _FIXED_PARTS = 8, 8
+_BYTES_PER_UNIT, _BLOCKS_PER_COMPUTE_UNIT, _FEWEST_TILE_ROWS = 64, 4, 16
+
+# What a plan must share with a call. Sparse MLA has the first five, and MLA the first seven.
+_SETTINGS = (
+    "head_dim", "batch", "num_tokens", "num_heads", "batch_invariant", "qo_indptr", "causal",
+    "dtype", "num_kv_heads", "window_left",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """The result of `plan_attention`. Its contents are private."""
+
+    _schedule: Tensor
+    _settings: tuple[object, ...]
+
+
+def _count_compute_units(gpu: int) -> int:
+    return int(torch.cuda.get_device_properties(gpu).multi_processor_count)
+
+
+_counted_compute_units = cache(_count_compute_units)  # which a trace would warn about
+
+
+def _compute_units(like: Tensor) -> int:
+    if not like.is_cuda:
+        return _SIMULATED_COMPUTE_UNITS
+    return (_count_compute_units if is_compiling() else _counted_compute_units)(like.get_device())
+
+
+def _new_schedule(like: Tensor, units: int, units_per_compute_unit: int) -> Tensor:
+    units += units_per_compute_unit * _compute_units(like) + 8
+    return like.new_empty(units * _BYTES_PER_UNIT, dtype=torch.uint8)
+
+
+def indptr_setting(qo_indptr: Tensor | None, batch_invariant: bool) -> str | None:
+    """A batch-invariant plan may hold a second schedule, but only if it had a `qo_indptr`."""
+    return "<a tensor>" if batch_invariant and qo_indptr is not None else None
+
+
+def schedule_of(op: str, plan: AttentionPlan, *settings: object) -> Tensor:
+    """The plan's schedule, if it was made with these, the first of `_SETTINGS`."""
+    if not isinstance(plan, AttentionPlan):
+        raise TypeError(f"{op}: plan must come from plan_attention, got {type(plan).__name__}")
+    if plan._settings[: len(settings)] != settings:
+        for name, wanted, planned in zip(_SETTINGS, settings, plan._settings, strict=False):
+            if planned != wanted:
+                raise ValueError(f"{op}: plan must have {name}={wanted}, got {planned}")
+    return plan._schedule
+
+
+@compile_ops("mla", mutates=("schedule",))
+def _plan_attention(
+    kv_lens: Tensor,
+    qo_indptr: Tensor | None,
+    num_tokens: int,
+    num_heads: int,
+    causal: bool,
+    batch_invariant: bool,
+    schedule: Tensor,
+) -> None: ...
+
+
+def _plan_gqa_attention(
+    kv_lens: Tensor, qo_indptr: Tensor | None, num_tokens: int, num_heads: int, num_kv_heads: int,
+    causal: bool, window_left: int, batch_invariant: bool, schedule: Tensor,
+) -> None: ...  # fmt: skip
+
+
+_PLAN_GQA = {
+    variant: compile_ops("attention", mutates=("schedule",), defines=defines)(_plan_gqa_attention)
+    for variant, defines in DEFINES.items()
+}
+
+
+def plan_attention(
+    kv_lens: Tensor,
+    *,
+    num_tokens: int,
+    num_heads: int,
+    num_kv_heads: int = 1,
+    head_dim: int | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    qo_indptr: Tensor | None = None,
+    causal: bool = True,
+    window_left: int = -1,
+    batch_invariant: bool = False,
+) -> AttentionPlan:
+    """Schedules a step's attention once, for all of its layers to take as `plan=`.
+
+    Attention schedules itself when it has no plan; a plan only saves that small kernel in each
+    layer. Planning runs on the device, never synchronises, and can be captured in a graph. The plan
+    holds the lengths as they are when it runs: using it after they change is a fault.
+
+    kv_lens, qo_indptr, causal, window_left, batch_invariant: as the attention call will have them.
+        For a call with a `mask`, `causal` is False.
+    num_tokens, num_heads: the first two axes of its queries.
+    head_dim, dtype: the width and dtype of the queries of `paged_attention` or `ragged_attention`.
+        Without `head_dim` the plan is for `mla_attention`, in either dtype.
+    """
+    (batch,) = checked_shape("plan_attention", "kv_lens", kv_lens, 1)
+    if head_dim is None and (num_kv_heads, window_left) != (1, -1):
+        raise ValueError(
+            "plan_attention: without head_dim the plan is for MLA, so num_kv_heads must be 1 and "
+            f"window_left -1, got {num_kv_heads} and {window_left}"
+        )
+    if num_tokens < 0 or num_heads < 1:
+        raise ValueError(
+            "plan_attention: num_tokens must be at least 0 and num_heads at least 1, "
+            f"got {num_tokens} and {num_heads}"
+        )
+    if num_kv_heads < 1 or num_heads % num_kv_heads:
+        raise ValueError(
+            f"plan_attention: num_kv_heads must divide num_heads={num_heads}, got {num_kv_heads}"
+        )
+    queries = qo_indptr, num_tokens, num_heads
+    if head_dim is None:
+        units = batch * (_FIXED_PARTS + 2 if batch_invariant else 1)
+        units += num_tokens * num_heads // _FEWEST_TILE_ROWS
+        schedule = _new_schedule(kv_lens, units, 2 * _BLOCKS_PER_COMPUTE_UNIT)
+        _plan_attention(kv_lens, *queries, causal, batch_invariant, schedule)
+    else:
+        native = _PLAN_GQA[checked_variant("plan_attention", dtype, head_dim)]
+        # A unit is a wide tile of 128 rows or more; narrow tiles add at most one for each request.
+        units = 2 * num_kv_heads * (batch + 2) + num_tokens * num_heads // 128
+        if batch_invariant:  # which schedules requests with few tokens apart
+            units += (_FIXED_PARTS + 1) * num_kv_heads * (batch + 2)
+        schedule = _new_schedule(kv_lens, units, 3 * _BLOCKS_PER_COMPUTE_UNIT)
+        native(kv_lens, *queries, num_kv_heads, causal, window_left, batch_invariant, schedule)
+    settings = (
+        head_dim, batch, num_tokens, num_heads, batch_invariant,
+        indptr_setting(qo_indptr, batch_invariant), causal, dtype, num_kv_heads, window_left,
+    )  # fmt: skip
+    return AttentionPlan(schedule, settings)

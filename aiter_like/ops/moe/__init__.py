@@ -1,0 +1,1 @@
+"""The all-to-all between the ranks of a mixture of experts."""

@@ -1,1 +1,0 @@
-"""Plain torch versions of the ops: the oracle for tests. Ops never call them."""

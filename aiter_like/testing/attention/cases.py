@@ -1,0 +1,115 @@
+"""Inputs for paged and ragged attention, and their comparison with the reference."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import aiter_like
+from aiter_like.ops.attention.variants import VALUE_DIMS
+from aiter_like.testing.attention import reference
+from aiter_like.testing.mla.cases import Arguments, assert_attention_matches
+from aiter_like.testing.reference import cast
+
+
+def attention_arguments(
+    device: torch.device | str,
+    kv_lens: Sequence[int],
+    q_lens: Sequence[int] | None = None,
+    *,
+    heads: int = 8,
+    kv_heads: int = 2,
+    head_dim: int = 128,
+    page_size: int | None = 16,
+    head_major: bool = False,
+    flat: bool = False,
+    dtype: torch.dtype = torch.bfloat16,
+    cache_dtype: torch.dtype | None = None,
+    index_dtype: torch.dtype = torch.int32,
+    **options: Any,
+) -> Arguments:
+    """Pages are shuffled, and every row that no request holds is NaN. A `page_size` of None makes
+    the arguments of `ragged_attention`."""
+
+    def indices(values: Any) -> Tensor:
+        return torch.as_tensor(values).to(device, index_dtype)
+
+    def keys_and_values(unused: Tensor) -> list[Tensor]:
+        both = []
+        for width in (head_dim, VALUE_DIMS[head_dim]):
+            rows = torch.randn(*unused.shape, kv_heads, width, dtype=dtype, device=device)
+            rows[unused.to(device)] = torch.nan
+            if head_major:
+                rows = rows.transpose(-2, -3).contiguous().transpose(-2, -3)
+            both.append(cast(rows, cache_dtype or dtype))
+        return both
+
+    if page_size is None and q_lens is None:
+        q_lens = [1] * len(kv_lens)
+    tokens = len(kv_lens) if q_lens is None else sum(q_lens)
+    common = {
+        "q": torch.randn(tokens, heads, head_dim, dtype=dtype, device=device),
+        "qo_indptr": None if q_lens is None else indices([0, *accumulate(q_lens)]),
+        **options,
+    }
+    if page_size is None:
+        k, v = keys_and_values(torch.arange(sum(kv_lens) + 3) >= sum(kv_lens))
+        return {"k": k, "v": v, "kv_indptr": indices([0, *accumulate(kv_lens)]), **common}
+
+    lengths = torch.tensor(kv_lens, dtype=torch.int64)
+    held = lengths[:, None] - torch.arange(0, max(kv_lens, default=0) + 1, page_size)
+    in_use = held > 0
+    pages = torch.randperm(int(in_use.sum()) + 2)[2:]
+    unused = torch.ones(len(pages) + 2, page_size, dtype=torch.bool)
+    unused[pages] = torch.arange(page_size) >= held[in_use][:, None]
+    k_cache, v_cache = keys_and_values(unused)
+    table = torch.full_like(held, -1).masked_scatter(in_use, pages)
+    return {
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "page_table": indices(pages if flat else table),
+        "kv_lens": indices(kv_lens),
+        "kv_indptr": indices([0, *accumulate(in_use.sum(1).tolist())]) if flat else None,
+        **common,
+    }
+
+
+def op_name(arguments: Arguments) -> str:
+    return "ragged_attention" if "k" in arguments else "paged_attention"
+
+
+def run_attention(arguments: Arguments) -> tuple[Tensor, Tensor]:
+    op = aiter_like.ragged_attention if "k" in arguments else aiter_like.paged_attention
+    result: tuple[Tensor, Tensor] = op(**arguments, return_lse=True)
+    return result
+
+
+def expected_attention(arguments: Arguments) -> tuple[Tensor, Tensor]:
+    relevant = arguments.keys() - {"plan", "batch_invariant", "out"}
+    result: tuple[Tensor, Tensor] = getattr(reference, op_name(arguments))(
+        **{name: arguments[name] for name in relevant}
+    )
+    return result
+
+
+def run_and_check_attention(arguments: Arguments) -> tuple[Tensor, Tensor]:
+    result = run_attention(arguments)
+    aiter_like.synchronize()
+    assert_attention_matches(result, expected_attention(arguments))
+    return result
+
+
+def attention_plan(a: Arguments) -> aiter_like.AttentionPlan:
+    tokens, heads, head_dim = a["q"].shape
+    return aiter_like.plan_attention(
+        a["kv_indptr"].diff() if "k" in a else a["kv_lens"],
+        num_tokens=tokens,
+        num_heads=heads,
+        num_kv_heads=a["k" if "k" in a else "k_cache"].shape[-2],
+        head_dim=head_dim,
+        dtype=a["q"].dtype,
+        causal=a.get("causal", True) and a.get("mask") is None,
+        **{name: a[name] for name in ("qo_indptr", "window_left", "batch_invariant") if name in a},
+    )

@@ -1,0 +1,126 @@
+"""Inputs for MLA attention, and its comparison with the reference."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import aiter_like
+from aiter_like.testing.mla import reference
+from aiter_like.testing.reference import cast, e8m0_scale, group_quantize, raw
+
+Arguments = dict[str, Any]
+
+# How each fp8 input is scaled: by one value, or by fp32 or e8m0 scales on groups of some width.
+Scaling = tuple[torch.dtype, str, int]
+
+
+def quantized(values: Tensor, scaling: Scaling | None) -> tuple[Tensor, Tensor | None]:
+    if scaling is None:
+        return values, None
+    dtype, kind, group_size = scaling
+    if kind == "static":
+        return cast(values.float() * 32, dtype), values.new_full((1,), 1 / 32, dtype=torch.float32)
+    codes, scales = group_quantize(values, dtype, group_size)
+    return codes, scales.view(torch.float8_e8m0fnu) if kind == "e8m0" else e8m0_scale(scales)
+
+
+def spoil(tensor: Tensor | None, where: Tensor) -> None:
+    """Fills the rows that a [pages, page_size] mask picks with NaN."""
+    if tensor is not None and tensor.dim() == 3:
+        is_fnuz = tensor.dtype == torch.float8_e4m3fnuz
+        raw(tensor)[where] = 0x80 if is_fnuz else 0xFF if tensor.itemsize == 1 else -1
+
+
+def mla_arguments(
+    device: torch.device | str,
+    kv_lens: Sequence[int],
+    q_lens: Sequence[int] | None = None,
+    *,
+    heads: int = 16,
+    latent_dim: int = 512,
+    rope_dim: int = 64,
+    page_size: int = 16,
+    dtype: torch.dtype = torch.bfloat16,
+    index_dtype: torch.dtype = torch.int32,
+    flat: bool = False,
+    cache_scaling: Scaling | None = None,
+    q_scaling: Scaling | None = None,
+    **options: Any,
+) -> Arguments:
+    """Views of packed tensors, with shuffled pages and NaN in every row that no request holds."""
+    tokens = len(kv_lens) if q_lens is None else sum(q_lens)
+    counts = [-(-length // page_size) for length in kv_lens]
+    pages = torch.randperm(sum(counts) + 2)[: sum(counts)]
+    table = torch.full((len(kv_lens), max(counts, default=0) + 1), -1)
+    table[torch.arange(table.shape[1]) < torch.tensor(counts)[:, None]] = pages
+    held = torch.tensor(kv_lens)[:, None] - torch.arange(table.shape[1]) * page_size
+    unused = torch.ones(len(pages) + 2, page_size, dtype=torch.bool)
+    unused[pages] = torch.arange(page_size) >= held[table >= 0][:, None]
+
+    def parts(*shape: int, scaling: Scaling | None) -> tuple[Any, ...]:
+        packed = torch.randn(*shape, latent_dim + rope_dim, dtype=dtype, device=device)
+        latent, rope = packed.split([latent_dim, rope_dim], -1)
+        rope_scaling = scaling if scaling and scaling[1] == "static" else None
+        return *quantized(latent, scaling), *(
+            quantized(rope, rope_scaling) if rope_dim else [None] * 2
+        )
+
+    def indices(values: Any) -> Tensor:
+        return torch.as_tensor(values).to(device, index_dtype)
+
+    q_nope, q_scale, q_pe, _ = parts(tokens, heads, scaling=q_scaling)
+    cache = ckv, ckv_scale, kpe, kpe_scale = parts(*unused.shape, scaling=cache_scaling)
+    for tensor in cache:
+        spoil(tensor, unused.to(device))
+    return {
+        "q_nope": q_nope,
+        "q_pe": q_pe,
+        "ckv_cache": ckv,
+        "kpe_cache": kpe,
+        "page_table": indices(pages if flat else table),
+        "kv_lens": indices(kv_lens),
+        "sm_scale": 192**-0.5,
+        "qo_indptr": None if q_lens is None else indices([0, *accumulate(q_lens)]),
+        "kv_indptr": indices([0, *accumulate(counts)]) if flat else None,
+        "q_scale": q_scale,
+        "ckv_scale": ckv_scale,
+        "kpe_scale": kpe_scale,
+        **options,
+    }
+
+
+def assert_attention_matches(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    """Each is (out, lse). A row's error may be one step of the output's dtype, relative to the row:
+    half for rounding the output, and half for rounding the softmax weights."""
+    (out, lse), (expected_out, expected_lse) = actual, expected
+    assert out.shape == expected_out.shape, f"{out.shape} is not {expected_out.shape}"
+    error = (out.double() - expected_out).norm(dim=-1)
+    wrong = ~(error <= torch.finfo(out.dtype).eps * expected_out.norm(dim=-1) + 1e-6)
+    assert not wrong.any(), (
+        f"{int(wrong.sum())} of {wrong.numel()} rows are wrong, the first at "
+        f"{wrong.nonzero()[0].tolist()}, by {error[wrong][0]:.3g}"
+    )
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=2e-5, atol=1e-4)
+
+
+def expected_mla(arguments: Arguments) -> tuple[Tensor, Tensor]:
+    unrelated = ("plan", "batch_invariant", "out")
+    return reference.mla_attention(**{k: v for k, v in arguments.items() if k not in unrelated})
+
+
+def run_and_check_mla(arguments: Arguments) -> tuple[Tensor, Tensor]:
+    result: tuple[Tensor, Tensor] = aiter_like.mla_attention(**arguments, return_lse=True)
+    aiter_like.synchronize()
+    assert_attention_matches(result, expected_mla(arguments))
+    return result
+
+
+def plan_for(arguments: Arguments) -> aiter_like.AttentionPlan:
+    tokens, heads, _ = arguments["q_nope"].shape
+    shared = {k: arguments[k] for k in ("qo_indptr", "causal", "batch_invariant") if k in arguments}
+    return aiter_like.plan_attention(
+        arguments["kv_lens"], num_tokens=tokens, num_heads=heads, **shared
+    )

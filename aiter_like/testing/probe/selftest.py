@@ -1,0 +1,234 @@
+"""What the kernels and the simulator assume of single instructions. Each check is one assumption.
+
+CI runs these in the simulator, so one that fails on a GPU shows where the model is wrong.
+"""
+
+from collections.abc import Callable
+from enum import IntEnum
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from aiter_like.jit.decorator import compile_ops
+from aiter_like.jit.target import target_for
+from aiter_like.testing import streams
+from aiter_like.testing.reference import cast
+from aiter_like.testing.selftest import Checks
+
+
+class Instruction(IntEnum):  # as in csrc/include/params/probe.h
+    SHUFFLE_XOR, SHUFFLE, UNIFORM, BALLOT, APPROXIMATIONS = range(5)
+    PACK_16, UNPACK_FP16, PACK_FP8, UNPACK_FP8 = range(5, 9)
+    MATRIX_BF16, MATRIX_FP16, WIDE_MATRIX_BF16, WIDE_MATRIX_FP16 = range(9, 13)
+    PERMUTE_BYTES, LOAD_MATRICES, LARGE_MATRIX_BF16, LARGE_MATRIX_FP16 = range(13, 17)
+    FP8_TO_FP16, FP8_TO_BF16 = range(17, 19)
+
+
+@compile_ops("probe", mutates=("results",))
+def run_instruction(instruction: int, operands: Tensor, results: Tensor) -> None: ...
+
+
+def _random(dtype: torch.dtype, lanes: int = 64) -> Tensor:
+    """16 random bytes for each lane."""
+    return torch.randint(256, (lanes, 16), dtype=torch.uint8).view(dtype)
+
+
+def _floats() -> Tensor:
+    """Four for each lane: ties, overflows and subnormals of every narrow format, and NaN."""
+    every_bf16 = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16).float()
+    fp16_ties = (torch.arange(4096) + 0.5) * torch.tensor([[2.0**-24], [1.0], [32.0]])
+    bf16_ties = torch.arange(512) + 0.5
+    return torch.cat([every_bf16, fp16_ties.flatten(), bf16_ties]).view(-1, 4)
+
+
+def _expect(
+    found: Tensor, expected: Tensor, *, given: Tensor | None = None, rtol: float = 0
+) -> None:
+    """Both are [lanes, values]. A failure shows the first wrong lane, and what it was given."""
+    wrong = ~torch.isclose(found.double(), expected.double(), rtol, rtol, equal_nan=True).all(1)
+    if wrong.any():
+        lane = int(wrong.nonzero()[0])
+        raise AssertionError(
+            f"{int(wrong.sum())} of {len(wrong)} lanes are wrong. Lane {lane} holds "
+            f"{found[lane].tolist()}, not {expected[lane].tolist()}"
+            + ("" if given is None else f", given {given[lane].tolist()}")
+        )
+
+
+class Probes:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.target = device, target_for(device)
+        self.wave_size = self.target.hardware.wave_size
+        self.lanes = torch.arange(64)[:, None]  # one wave or two
+        self.lane = self.lanes % self.wave_size
+        self.wave_start = self.lanes - self.lane
+
+    def run(self, instruction: Instruction, dtype: torch.dtype, **registers: Tensor) -> Tensor:
+        """Registers a, b and c are each [lanes, up to 16 bytes]. Returns 32 bytes for each lane."""
+        lanes = len(next(iter(registers.values())))
+        operands = torch.zeros(lanes, 3, 16, dtype=torch.uint8)
+        for name, values in registers.items():
+            data = values.contiguous().view(torch.uint8)
+            operands[:, "abc".index(name), : data.shape[1]] = data
+        results = torch.zeros(lanes, 8, dtype=torch.int32, device=self.device)
+        run_instruction(instruction, operands.view(torch.int32).to(self.device), results)
+        return results.cpu().view(dtype)
+
+    def follows(self, check: Callable[[streams.Copy, Tensor], None]) -> None:
+        results = torch.zeros(64, 8, dtype=torch.int32, device=self.device)
+
+        def copy(operands: Tensor) -> Tensor:
+            run_instruction(Instruction.UNIFORM, operands, results)
+            return results[:, 0]
+
+        check(copy, results.new_zeros(64, 3, 4))
+
+    def shuffle_xor(self, bit: int) -> None:
+        found = self.run(Instruction.SHUFFLE_XOR, torch.int32, a=self.lanes)
+        _expect(found[:, bit, None], self.lanes ^ (1 << bit))
+
+    def shuffle(self) -> None:
+        sources = torch.randint(self.wave_size, (64, 1))
+        found = self.run(Instruction.SHUFFLE, torch.int32, a=self.lanes, b=sources)
+        _expect(found[:, :1], self.wave_start + sources)
+
+    def uniform(self) -> None:
+        found = self.run(Instruction.UNIFORM, torch.int32, a=self.lanes + 7)
+        _expect(found[:, :1], self.wave_start + 7)
+
+    def ballot(self) -> None:
+        votes, bits = torch.randint(2, (64, 1)), torch.arange(self.wave_size)
+        masks = self.run(Instruction.BALLOT, torch.int64, a=votes)[:, :1]
+        _expect(masks >> bits & 1, votes[self.wave_start + bits, 0])
+
+    def approximations(self) -> None:
+        x = (torch.rand(1024, 4) * 12 - 6).exp2()
+        exact = [f(x[:, i].double()) for i, f in enumerate(_APPROXIMATED)]
+        found = self.run(Instruction.APPROXIMATIONS, torch.float32, c=x)
+        _expect(found[:, :4], torch.stack(exact, 1), given=x, rtol=2**-21)
+
+    def pack_16(self, dtype: torch.dtype) -> None:
+        pairs, word = _floats().view(-1, 2), int(dtype == torch.float16)
+        found = self.run(Instruction.PACK_16, dtype, c=pairs.repeat(1, 2))
+        _expect(found[:, 2 * word : 2 * word + 2], pairs.to(dtype), given=pairs)
+
+    def unpack_fp16(self) -> None:
+        pairs = torch.arange(1 << 16).to(torch.int16).view(torch.float16).view(-1, 2)
+        _expect(self.run(Instruction.UNPACK_FP16, torch.float32, a=pairs)[:, :2], pairs)
+
+    def pack_fp8(self, dtype: torch.dtype) -> None:
+        x = _floats()
+        _expect(self.run(Instruction.PACK_FP8, dtype, c=x)[:, :4], cast(x, dtype), given=x)
+
+    def unpack_fp8(self, instruction: Instruction, dtype: torch.dtype, wide: torch.dtype) -> None:
+        codes = torch.arange(256).to(torch.uint8).view(64, 4)
+        found = self.run(instruction, wide, a=codes)
+        _expect(found[:, :4], codes.view(dtype), given=codes)
+
+    def scale_fp8(self, dtype: torch.dtype, mantissas: Tensor) -> None:
+        """Every code times each mantissa, with exponents from underflow to overflow."""
+        powers = torch.tensor([-140.0, -127, -101, -100, -9, 0, 5, 99, 100, 101, 110, 127]).exp2()
+        scales = (mantissas[:, None] * powers).repeat_interleave(16)[:, None]
+        codes = torch.arange(256).to(torch.uint8).view(16, 16).repeat(len(scales) // 16, 1)
+        found = self.run(Instruction.FP8_TO_BF16, torch.bfloat16, a=codes, c=scales)
+        _expect(found, (codes.view(dtype).float() * scales).bfloat16(), given=scales)
+
+    def permute_bytes(self) -> None:
+        data, selectors = _random(torch.uint8), _random(torch.uint8) % 8
+        found = self.run(Instruction.PERMUTE_BYTES, torch.uint8, a=data, b=selectors)
+        _expect(found[:, :4], data.gather(1, selectors[:, :4].long()))
+
+    def mfma(self, instruction: Instruction, dtype: torch.dtype, depth: int) -> None:
+        a, b, c = _small_integers(16, depth, 16)
+        across, quarter = self.lane % 16, self.lane // 16
+        k, rows = depth // 4 * quarter + torch.arange(depth // 4), 4 * quarter + torch.arange(4)
+        registers = {"a": a[across, k].to(dtype), "b": b[k, across].to(dtype), "c": c[rows, across]}
+        found = self.run(instruction, torch.float32, **registers)
+        _expect(found[:, :4], (a @ b + c)[rows, across])
+
+    def large_mfma(self, instruction: Instruction, dtype: torch.dtype) -> None:
+        a, b, c = _small_integers(32, 16, 32)
+        across, half, r = self.lane % 32, self.lane // 32, torch.arange(16)
+        k, rows = 8 * half + torch.arange(8), r // 4 * 8 + 4 * half + r % 4
+        registers = {"a": a[across, k].to(dtype), "b": b[k, across].to(dtype)}
+        found = self.run(instruction, torch.float16, **registers, c=c[rows, across].to(torch.int8))
+        _expect(found, (a @ b + c)[rows, across])
+
+    def read_transposed(self) -> None:
+        squares = torch.randperm(256).to(torch.int16).view(4, 4, 16)  # one for each 16 lanes
+        found = self.run(Instruction.LOAD_MATRICES, torch.int16, a=squares.view(64, 4))
+        _expect(found[:, :4], squares.transpose(1, 2).reshape(64, 4))
+
+    def mma(self, instruction: Instruction, dtype: torch.dtype) -> None:
+        a, b, c = _small_integers(16, 16, 8)
+        group, e = self.lane // 4, torch.arange(8)
+        rows, pair = group + e // 2 % 2 * 8, self.lane % 4 * 2 + e % 2
+        registers = {
+            "a": a[rows, pair + e // 4 * 8].to(dtype),
+            "b": b[(pair + e // 2 * 8)[:, :4], group].to(dtype),
+            "c": c[rows, pair][:, :4],
+        }
+        found = self.run(instruction, torch.float32, **registers)
+        _expect(found[:, :4], (a @ b + c)[rows, pair][:, :4])
+
+    def load_matrices(self) -> None:
+        rows, e = _random(torch.int16), torch.arange(8)
+        tile, group, pair = self.wave_start + e // 2 * 8, self.lane // 4, self.lane % 4 * 2 + e % 2
+        expected = torch.cat([rows[tile + group, pair], rows[tile + pair, group]], 1)
+        _expect(self.run(Instruction.LOAD_MATRICES, torch.int16, a=rows), expected)
+
+
+_APPROXIMATED = (torch.rsqrt, torch.reciprocal, torch.exp2, torch.log2)
+# Ties, their neighbours, and the ends of a binade.
+_MANTISSAS = (
+    torch.tensor([256, 257, 259, 511]) / 256 + torch.tensor([[-1], [0], [1]]) / 2**23
+).flatten()
+
+
+def _small_integers(m: int, k: int, n: int) -> list[Tensor]:
+    """A, B and C whose A B + C is exact in any order."""
+    return [torch.randint(-8, 9, shape).float() for shape in ((m, k), (k, n), (m, n))]
+
+
+def checks(device: torch.device) -> Checks:
+    p = Probes(device)
+    is_amd, arch = p.target.vendor == "hip", p.target.arch
+    if device.type == "cuda":
+        yield "kernels run on a side stream", partial(p.follows, streams.on_a_side_stream)
+        yield "kernels are captured in a graph", partial(p.follows, streams.in_a_graph)
+    amd_moves = ("DPP quad_perm", "DPP quad_perm", "DPP row_half_mirror", "DPP row_ror")
+    moves = (*amd_moves, "ds_swizzle", "ds_bpermute") if is_amd else ("shfl.bfly",) * 5
+    for bit, move in enumerate(moves):
+        yield f"{move} swaps lanes {1 << bit} apart", partial(p.shuffle_xor, bit)
+    yield f"{'ds_bpermute' if is_amd else 'shfl.idx'} reads any lane", p.shuffle
+    yield f"{'readfirstlane' if is_amd else 'shfl.idx'} reads lane 0", p.uniform
+    yield f"ballot has a bit for each of {p.wave_size} lanes", p.ballot
+    yield "rsq, rcp, exp2 and log2 are good to 21 bits", p.approximations
+    yield "fp16 widens exactly", p.unpack_fp16
+    if fp8 := p.target.hardware.fp8:
+        reads = partial(p.unpack_fp8, dtype=fp8)
+        yield f"fp8 is read as {fp8}", partial(reads, Instruction.UNPACK_FP8, wide=torch.float32)
+        if is_amd:
+            yield "fp8 widens to fp16", partial(reads, Instruction.FP8_TO_FP16, wide=torch.float16)
+            scales = partial(p.scale_fp8, fp8)
+            yield "fp8 times a power of two is exact", partial(scales, torch.tensor([1.0, -1, 0]))
+            yield "scaled fp8 rounds to the nearest even bf16", partial(scales, _MANTISSAS)
+        yield f"fp8 is written as {fp8}, to nearest even", partial(p.pack_fp8, fp8)
+    for dtype, name in ((torch.bfloat16, "BF16"), (torch.float16, "FP16")):
+        narrow, wide = Instruction[f"MATRIX_{name}"], Instruction[f"WIDE_MATRIX_{name}"]
+        yield f"{name.lower()} rounds to nearest even", partial(p.pack_16, dtype)
+        if not is_amd:
+            yield f"mma.m16n8k16 {name.lower()} lane layout", partial(p.mma, narrow, dtype)
+            continue
+        yield f"MFMA 16x16x16 {name.lower()} lane layout", partial(p.mfma, narrow, dtype, 16)
+        if arch == "gfx950":
+            yield f"MFMA 16x16x32 {name.lower()} lane layout", partial(p.mfma, wide, dtype, 32)
+        large = Instruction[f"LARGE_MATRIX_{name}"]
+        yield f"MFMA 32x32 {name.lower()} lane layout", partial(p.large_mfma, large, dtype)
+    if arch == "gfx950":
+        yield "ds_read_b64_tr_b16 turns 4 rows of 16 into columns", p.read_transposed
+    if is_amd:
+        yield "v_perm numbers its second operand's bytes first", p.permute_bytes
+    else:
+        yield "ldmatrix lane layouts, plain and transposed", p.load_matrices

@@ -1,0 +1,122 @@
+"""References for aiter_like.ops.kv_cache.quantize."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from aiter_like.testing.paged.reference import Places, slot_places
+from aiter_like.testing.reference import cast, group_quantize, raw, rms_norm, rotate
+
+
+def quantize(
+    x: Tensor, dtype: torch.dtype, group_size: int, least_amax: float, is_power_of_two: bool
+) -> tuple[Tensor, Tensor]:
+    """Codes in int8 or fp8, and fp32 scales."""
+    groups = x.float().unflatten(-1, (-1, group_size))
+    largest = 127 if dtype == torch.int8 else torch.finfo(dtype).max
+    scales = groups.abs().amax(-1).clamp(min=least_amax) * (1 / largest)
+    if is_power_of_two:
+        mantissa, exponent = torch.frexp(scales)
+        scales = torch.exp2(exponent.double() - (mantissa == 0.5).double()).float()
+    scaled = (groups * scales.reciprocal()[..., None]).flatten(-2)
+    return scaled.round().to(dtype) if dtype == torch.int8 else cast(scaled, dtype), scales
+
+
+def as_stored(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """The bits of fp32 scales in a tensor of fp32 or e8m0."""
+    return raw(scales) if dtype == torch.float32 else (raw(scales) >> 23).to(torch.uint8)
+
+
+def dynamic_per_group_scaled_quant(
+    out: Tensor, input: Tensor, scales: Tensor, group_size: int, shuffle_scale: bool,
+    num_rows: Tensor | None = None, num_rows_factor: int = 1,
+) -> None:  # fmt: skip
+    rows = slice(None if num_rows is None else max(int(num_rows), 0) * num_rows_factor)
+    x = input.flatten(0, -2)[rows]
+    codes, factors = quantize(x, out.dtype, group_size, 1e-10, scales.dtype != torch.float32)
+    raw(out).view(-1, out.shape[-1])[rows] = raw(codes)
+    groups = scales.shape[-1]
+    by_row = raw(scales).view(groups, -1).T if shuffle_scale else raw(scales).view(-1, groups)
+    by_row[rows] = as_stored(factors, scales.dtype)
+
+
+def _page_fields(cache: Tensor, *row_bytes: int) -> list[Tensor]:
+    """Views [pages, page_size, bytes] of fields that follow one another within each page."""
+    pages, page_size = cache.shape[:2]
+    fields = raw(cache).view(pages, -1).split([page_size * n for n in row_bytes], -1)
+    return [field.view(pages, page_size, -1) for field in fields]
+
+
+def _bytes(*fields: Tensor) -> Tensor:
+    dense = (field.new_empty(field.shape).copy_(field) for field in fields)
+    return torch.cat([field.view(torch.uint8) for field in dense], -1)
+
+
+def quantize_and_cache_mla(
+    kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, layout: str
+) -> None:
+    """By FlashMLA's own formula for the scales."""
+    live, places = slot_places(slot_mapping, kv_cache.shape[1])
+    groups = kv_c[live].double().unflatten(-1, (-1, 128 if layout == "flashmla_v32" else 64))
+    exponents = (groups.abs().amax(-1) / 448).clamp(min=1e-4).log2().sub(1e-9).ceil()
+    scales = exponents.exp2().float()
+    codes = cast((groups.float() / scales[..., None]).flatten(-2), torch.float8_e4m3fn)
+    pe = k_pe[live].bfloat16()
+    if layout == "flashmla_v32":
+        _page_fields(kv_cache, 656)[0][places] = _bytes(codes, scales, pe)
+    else:
+        rows, scale_rows = _page_fields(kv_cache, 576, 8)
+        rows[places] = _bytes(codes, pe)
+        scale_rows[places] = pad((exponents + 127).to(torch.uint8), (0, 1))
+
+
+def _indexer_fields(
+    cache: Tensor, width: int, places: Places, preshuffle: bool
+) -> tuple[Tensor, Places, Tensor]:
+    """The codes with the index of `places` in them, and the scales as bytes."""
+    codes, scales = _page_fields(cache, width, cache.shape[-1] - width)
+    pages, r, j = places[0][:, None], places[1][:, None], torch.arange(width, device=cache.device)
+    at = (
+        r // 16 * 16 * width + j // 16 * 256 + r % 16 * 16 + j % 16 if preshuffle else r * width + j
+    )
+    return codes.flatten(1), (pages, at), scales
+
+
+def indexer_k_quant_and_cache(
+    k: Tensor, kv_cache: Tensor, slot_mapping: Tensor, quant_block_size: int,
+    scale_fmt: str | None, preshuffle: bool = False,
+) -> None:  # fmt: skip
+    live, places = slot_places(slot_mapping[: len(k)], kv_cache.shape[1])
+    codes, scales = quantize(k[live], kv_cache.dtype, quant_block_size, 1e-4, scale_fmt == "ue8m0")
+    all_codes, where, all_scales = _indexer_fields(kv_cache, k.shape[1], places, preshuffle)
+    all_codes[where] = raw(codes)
+    all_scales[places] = _bytes(scales)
+
+
+def cp_gather_indexer_k_quant_cache(
+    kv_cache: Tensor, dst_k: Tensor, dst_scale: Tensor, block_table: Tensor, cu_seq_lens: Tensor,
+    preshuffle: bool = False,
+) -> None:  # fmt: skip
+    page_size = kv_cache.shape[1]
+    requests = torch.repeat_interleave(cu_seq_lens.diff())[: len(dst_k)]
+    positions = torch.arange(len(requests), device=requests.device) - cu_seq_lens[requests]
+    slots = block_table[requests, positions // page_size] * page_size + positions % page_size
+    live, places = slot_places(slots, page_size)
+    codes, where, scales = _indexer_fields(kv_cache, dst_k.shape[1], places, preshuffle)
+    raw(dst_k)[live] = codes[where]
+    dst_scale.view(torch.uint8)[live] = scales[places]
+
+
+def v4_values(
+    x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, is_neox: bool
+) -> Tensor:
+    """[tokens, heads, 512] normalised and rotated, in fp32."""
+    normed = rms_norm(x, x.new_ones(512) if weight is None else weight, eps)
+    return torch.cat([normed[..., :448], rotate(normed[..., 448:], cos, sin, is_neox)], -1)
+
+
+def v4_rows(values: Tensor, dtype: torch.dtype, group_size: int) -> Tensor:
+    """The first 448 values as rows in the layout "aiter_v4"."""
+    codes, scales = group_quantize(values[..., :448], dtype, group_size)
+    tail = pad(scales.repeat_interleave(2, -1), (0, 64 - 2 * scales.shape[-1]))
+    return torch.cat([raw(codes), tail], -1).view(dtype)
