@@ -59,22 +59,26 @@ PlanParams prefill_plan(const Call& call, BumpAllocator& memory, const Requests&
   return plan;
 }
 
-// Decode tiles are for batches that look like decode or speculation. A batch-invariant result may
-// not depend on how the batch looks, so then they are for each request that fits in one. Without
-// split-KV warps, too few waves would be at work for that.
+// Each request that fits in a decode tile takes one, and the others take prefill tiles. Only the
+// device knows which is which, so a batch that may hold both has two schedules. A batch of a few
+// rows is not worth the launches of a second one, unless its results must not depend on the batch.
 Plans planning(const Call& call, const Requests& requests, const Settings& s,
                const OptionalTensor& schedule) {
   call.require(s.window_left >= -1, "window_left must be at least -1, got ", s.window_left);
   call.count("batch * kv_heads", (requests.batch + 2) * s.kv_heads + requests.tokens * s.heads);
   const int group = s.heads / s.kv_heads, batch = std::max(requests.batch, 1);
-  const int tokens_each = s.batch_invariant ? 1 : std::max(ceil_div(requests.tokens, batch), 1);
-  const bool may_decode = int64_t{tokens_each} * group <= kDecodeRows &&
-                          (tokens_each == 1 || requests.tokens % batch == 0) &&
-                          (!s.batch_invariant || attention_variant().has_split_kv_warps);
+  const int few = kDecodeRows / group, mean = std::max(ceil_div(requests.tokens, batch), 1);
+  constexpr int kFewRows = 256;
+  const bool is_all_decode =
+      mean <= few && (mean == 1 || batch == 1 || requests.tokens * group <= kFewRows);
+  // Without split-KV warps, too few waves would be at work on batch-invariant decode tiles.
+  const bool is_all_prefill =
+      few == 0 ||
+      (s.batch_invariant ? !attention_variant().has_split_kv_warps : batch == 1 && mean > few);
   return BumpAllocator::lay_out(call, schedule, [&](BumpAllocator& memory) -> Plans {
-    if (!may_decode) return {{prefill_plan(call, memory, requests, s)}};
-    if (!s.batch_invariant) return {{decode_plan(call, memory, requests, s, tokens_each * group)}};
-    const int few = kDecodeRows / group;
+    if (is_all_prefill) return {{prefill_plan(call, memory, requests, s)}};
+    if (is_all_decode && !s.batch_invariant)
+      return {{decode_plan(call, memory, requests, s, mean * group)}};
     return Plans::by_request(
         requests, few,
         [&](const Requests& some) { return decode_plan(call, memory, some, s, few * group); },
@@ -111,12 +115,18 @@ Requests checked_ragged_requests(const Call& call, const TensorView& kv_indptr,
   return requests;
 }
 
-HeadScale checked_scale(const OptionalTensor& values, double constant, Dim kv_heads) {
-  if (!values) return {{}, float(constant)};
-  check(*values).dtype({kF32});
-  if (values->numel() == 1) return {{values->data, {0}, kF32}, float(constant)};
-  check(*values).shape({kv_heads});
-  return {strided<1>(values), float(constant)};
+HeadScale checked_scale(double constant, std::initializer_list<const OptionalTensor*> tensors,
+                        Dim kv_heads) {
+  HeadScale scale{float(constant)};
+  Strided<1>* next = scale.values;
+  for (const OptionalTensor* tensor : tensors) {
+    if (!*tensor) continue;
+    const TensorView& values = **tensor;
+    check(values).dtype({kF32});
+    if (values.numel() != 1) check(values).shape({kv_heads});
+    *next++ = values.numel() == 1 ? Strided<1>{values.data, {0}, kF32} : strided<1>(values);
+  }
+  return scale;
 }
 
 CustomMask checked_mask(const Call& call, const OptionalTensor& mask, bool is_padded) {
@@ -151,7 +161,7 @@ Features features_of(const AttentionParams& p) {
          feature(kWindow, p.requests.window_left >= 0) | feature(kCustomMask, p.mask.is_given) |
          feature(p.soft_cap > kModestSoftCap ? kLargeSoftCap : kSoftCap, p.soft_cap > 0) |
          feature(kAlibi, p.alibi_slopes) | format_feature(p.k.dtype) |
-         feature(kUnrotatedRows, p.rope.is_given);
+         feature(kUnrotatedRows, p.rope.is_given) | feature(kFp8Queries, is_fp8(p.q.dtype));
 }
 
 // It has either `page_table`, `kv_lens` and the caches, or the ragged `k` and `v`.
@@ -162,16 +172,20 @@ AL_OP(attention, const TensorView& q, const OptionalTensor& k_cache, const Optio
       double logits_soft_cap, const OptionalTensor& mask, bool padded_mask,
       const OptionalTensor& alibi_slopes, std::optional<double> rope_theta, double rope_scale,
       const OptionalTensor& q_positions, const OptionalTensor& k_offsets,
-      const OptionalTensor& k_scale, double k_factor, const OptionalTensor& v_scale,
-      double v_factor, const OptionalTensor& sinks, bool batch_invariant,
-      const OptionalTensor& plan, const TensorView& out, const OptionalTensor& lse) {
+      const OptionalTensor& q_scale, double q_factor, const OptionalTensor& k_scale,
+      double k_factor, const OptionalTensor& v_scale, double v_factor,
+      const OptionalTensor& out_scale, double out_factor, const OptionalTensor& sinks,
+      bool batch_invariant, const OptionalTensor& plan, const TensorView& out,
+      const OptionalTensor& lse) {
   const TensorView &keys = (page_table ? k_cache : k).value(),
                    &values = (page_table ? v_cache : v).value();
   const AttentionVariant built = attention_variant();
   const Dim key_dim("head_dim", built.key_dim), value_dim("value_dim", built.value_dim);
   const auto [tokens, heads, width] = check(q).dims("tokens", "heads", "head_dim");
-  check(q).shape({tokens, heads, key_dim}).dtype({built.dtype}).dense_rows(8);
-  check(out).dtype_of(q);
+  check(q)
+      .shape({tokens, heads, key_dim})
+      .dtype({built.dtype, kE4M3, kE4M3Fnuz})
+      .dense_rows(16 / q.item_bytes);
   if (page_table) {
     const auto [pages, page_size, kv_heads, _] =
         check(keys).dims("pages", "page_size", "kv_heads", "head_dim");
@@ -182,14 +196,22 @@ AL_OP(attention, const TensorView& q, const OptionalTensor& k_cache, const Optio
     check(keys).shape({rows, kv_heads, key_dim});
     check(values).shape({rows, kv_heads, value_dim});
   }
-  check(keys).dtype({q.dtype, kE4M3, kE4M3Fnuz}).dense_rows(16 / keys.item_bytes);
+  is_fp8(q.dtype) ? check(keys).dtype_of(q) : check(keys).dtype({q.dtype, kE4M3, kE4M3Fnuz});
+  check(keys).dense_rows(16 / keys.item_bytes);
+  is_fp8(keys.dtype) ? check(out).dtype({built.dtype, kE4M3, kE4M3Fnuz}) : check(out).dtype_of(q);
+  check(out).require(is_fp8(out.dtype) || (!out_scale && out_factor == 1),
+                     "be fp8 if out_scale is given, got ", out.dtype);
+  if (out_scale) check(*out_scale).one_element().dtype({kF32});
   check(values).dtype_of(keys).dense_rows(16 / values.item_bytes);
   const Dim kv_heads("kv_heads", keys.size(-2));
   check(q).require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0,
                    "have a number of heads that is a positive multiple of ", keys.name, "'s ",
                    kv_heads.size, ", got ", heads.size);
   positive(call, "sm_scale", sm_scale), positive(call, "v_scale", v_factor);
-  positive(call, "k_scale", k_factor), positive(call, "sm_scale * k_scale", sm_scale * k_factor);
+  positive(call, "k_scale", k_factor), positive(call, "q_scale", q_factor);
+  positive(call, "out_scale", out_factor);
+  const float score_factor =
+      positive(call, "sm_scale * q_scale * k_scale", sm_scale * q_factor * k_factor);
   if (logits_soft_cap != 0) positive(call, "logits_soft_cap", logits_soft_cap);
   if (alibi_slopes) check(*alibi_slopes).shape({heads}).dtype({kF32}).contiguous();
 
@@ -208,23 +230,29 @@ AL_OP(attention, const TensorView& q, const OptionalTensor& k_cache, const Optio
   p.k = strided<3>(page_table ? keys : keys.unsqueeze(0));
   p.v = strided<3>(page_table ? values : values.unsqueeze(0));
   p.tiles_per_unit = tiles_per_unit(call, requests.batch, settings);
-  p.score_scale = checked_scale(k_scale, sm_scale * k_factor, kv_heads);
-  p.value_scale = checked_scale(v_scale, v_factor, kv_heads);
+  p.score_scale = checked_scale(score_factor, {&q_scale, &k_scale}, kv_heads);
+  p.value_scale = checked_scale(v_factor, {&v_scale}, kv_heads);
   p.mask = checked_mask(call, mask, padded_mask);
   p.rope = checked_rope(call, rope_theta, rope_scale, q_positions, k_offsets, tokens,
                         Dim("batch", requests.batch), key_dim);
-  const ScaleTensors scales = scale_tensors(call, {&k_scale, &v_scale});
+  const ScaleTensors scales = scale_tensors(call, {&q_scale, &k_scale, &v_scale, &out_scale});
 
+  const Plans plans = planning(call, requests, settings, plan);
   constexpr int kCounterBytes = 256;
-  for (const PlanParams& scheduling : planning(call, requests, settings, plan)) {
+  const bool has_prefill = plans.each[plans.count - 1].may_be_dynamic;
+  int* const counter = has_prefill ? reinterpret_cast<int*>(call.scratch(kCounterBytes)) : nullptr;
+  p.is_counter_zero = plans.count > 1;
+  for (const PlanParams& scheduling : plans) {
     p.requests = scheduling.requests, p.schedule = scheduling.schedule;
     p.output = checked_output(call, out, lse, sinks, scheduling, tokens, heads, value_dim);
     p.output.heads = {p.requests.heads, FastDiv::by(tokens * p.requests.heads.divisor)};
+    p.output.partial_dtype = built.dtype, p.output.out_factor = 1 / out_factor;
+    p.output.out_scale = out_scale ? out_scale->as<float>() : nullptr;
     if (tokens == 0) return;
-    p.tile_counter =
-        scheduling.may_be_dynamic ? reinterpret_cast<int*>(call.scratch(kCounterBytes)) : nullptr;
+    p.tile_counter = scheduling.may_be_dynamic ? counter : nullptr;
     p.features = features_of(p);
-    plan_attend_and_merge(call, scheduling, plan, p, scales);
+    plan_attend_and_merge(call, scheduling, plan, p, scales, {},
+                          p.tile_counter ? nullptr : counter);
   }
 }
 

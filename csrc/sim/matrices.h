@@ -9,11 +9,13 @@ namespace sim {
 
 inline float value_of(aiter_like::bf16, uint16_t bits) { return from_bf16(bits); }
 inline float value_of(aiter_like::fp16, uint16_t bits) { return from_fp16(bits); }
+inline float value_of(aiter_like::fp8, uint8_t bits) { return from_e4m3(bits, AL_ARCH == 942); }
 
-// The e-th 16-bit value in a lane's registers.
+// The e-th value in a lane's registers.
 template <class X>
 float element(const uint32_t* words, int e) {
-  return value_of(X{}, words[e / 2] >> e % 2 * 16);
+  constexpr int kBits = 8 * sizeof(X);
+  return value_of(X{}, words[e * kBits / 32] >> e * kBits % 32);
 }
 
 // c += a b

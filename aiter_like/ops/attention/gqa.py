@@ -43,9 +43,10 @@ def _attention(
     kv_indptr: Tensor | None, sm_scale: float, causal: bool, window_left: int,
     logits_soft_cap: float, mask: Tensor | None, padded_mask: bool, alibi_slopes: Tensor | None,
     rope_theta: float | None, rope_scale: float, q_positions: Tensor | None,
-    k_offsets: Tensor | None, k_scale: Tensor | None, k_factor: float, v_scale: Tensor | None,
-    v_factor: float, sinks: Tensor | None, batch_invariant: bool, plan: Tensor | None, out: Tensor,
-    lse: Tensor | None,
+    k_offsets: Tensor | None, q_scale: Tensor | None, q_factor: float, k_scale: Tensor | None,
+    k_factor: float, v_scale: Tensor | None, v_factor: float, out_scale: Tensor | None,
+    out_factor: float, sinks: Tensor | None, batch_invariant: bool, plan: Tensor | None,
+    out: Tensor, lse: Tensor | None,
 ) -> None: ...  # fmt: skip
 
 
@@ -90,8 +91,10 @@ def paged_attention(
     padded_mask: bool = False,
     alibi_slopes: Tensor | None = None,
     rope: AttentionRope | None = None,
+    q_scale: Scale = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    out_scale: Scale = None,
     sinks: Tensor | None = None,
     plan: AttentionPlan | None = None,
     batch_invariant: bool = False,
@@ -106,10 +109,10 @@ def paged_attention(
 
     Tensors may be strided views whose rows are aligned to 16 bytes. Indices are int32 or int64.
 
-    q: [tokens, heads, head_dim] in bf16 or fp16. head_dim and value_dim are both 64, 128 or 256, or
-        they are 192 and 128. Head h reads KV head `h // (heads // kv_heads)`.
-    k_cache, v_cache: [pages, page_size, kv_heads, head_dim or value_dim], both in q's dtype or both
-        in one e4m3 dtype. For an HND cache pass `cache.transpose(1, 2)`.
+    q: [tokens, heads, head_dim] in bf16, fp16 or e4m3. head_dim and value_dim are both 64, 128 or
+        256, or they are 192 and 128. Head h reads KV head `h // (heads // kv_heads)`.
+    k_cache, v_cache: [pages, page_size, kv_heads, head_dim or value_dim], both in q's dtype or, with
+        16-bit queries, both in one e4m3 dtype. For an HND cache pass `cache.transpose(1, 2)`.
     page_table: [batch, max_pages]; or flat, with `kv_indptr` [batch + 1] marking each request's
         pages. The keys of a negative page are skipped.
     kv_lens: [batch], in keys, each up to 2^24.
@@ -126,12 +129,16 @@ def paged_attention(
     alibi_slopes: fp32 [heads]. A score gains, after any cap, its head's slope times the key's
         position less the query's.
     rope: rotates queries and keys that were stored without RoPE.
-    k_scale, v_scale: what keys and values are multiplied by: a number, or an fp32 tensor with one
-        value or [kv_heads]. Scales are positive and finite.
+    q_scale, k_scale, v_scale: what queries, keys and values are multiplied by: a number, or an fp32
+        tensor with one value or [kv_heads]. Scales are positive and finite.
+    out_scale: what the results are divided by for an e4m3 `out`: a number, or an fp32 tensor with
+        one value.
     sinks: fp32 [heads]. `exp(sinks)` joins the softmax's denominator, but not lse.
     plan: from `plan_attention` with `head_dim`, to share one schedule between layers.
     batch_invariant: a request's bits do not depend on the rest of the batch. Its keys are then cut
         by their own number alone, if at all, which slows small batches.
+    out: in q's dtype. With e4m3 queries either 16-bit dtype, by default bf16. With an e4m3 cache
+        it may also be e4m3, and then saturates.
     """
     keys: tuple[Tensor | None, ...]
     if isinstance(page_table, _Ragged):
@@ -146,21 +153,24 @@ def paged_attention(
         if v_cache is None or page_table is None:
             require_tensors(op, v_cache=(v_cache, 4), page_table=(page_table, 2))
     tokens, heads, width = checked_shape(op, "q", q, 3)
-    variant = dtype, head_dim = checked_variant(op, q.dtype, width)
+    variant = dtype, head_dim = checked_variant(op, q.dtype, width, out)
     causal = causal if mask is None else False
     schedule = None if plan is None else schedule_of(
         op, plan, head_dim, batch, tokens, heads, batch_invariant,
-        indptr_setting(qo_indptr, batch_invariant), causal, dtype, kv_heads, window_left,
+        indptr_setting(qo_indptr, batch_invariant), causal, q.dtype, kv_heads, window_left,
     )  # fmt: skip
     if out is None:
-        out = q.new_empty(tokens, heads, VALUE_DIMS[head_dim])
+        shape = tokens, heads, VALUE_DIMS[head_dim]
+        out = q.new_empty(*shape, dtype=dtype) if q.itemsize == 1 else q.new_empty(*shape)
     lse = q.new_empty(tokens, heads, dtype=torch.float32) if return_lse else None
     _NATIVE[op][variant](
         q, *keys, qo_indptr, kv_indptr, head_dim**-0.5 if sm_scale is None else sm_scale, causal,
         window_left, 0.0 if logits_soft_cap is None else logits_soft_cap, mask, padded_mask,
         alibi_slopes, *(_NO_ROPE if rope is None else _rope_fields(op, rope)),
+        *(_UNSCALED if q_scale is None else _tensor_and_factor(op, "q_scale", q_scale)),
         *(_UNSCALED if k_scale is None else _tensor_and_factor(op, "k_scale", k_scale)),
         *(_UNSCALED if v_scale is None else _tensor_and_factor(op, "v_scale", v_scale)),
+        *(_UNSCALED if out_scale is None else _tensor_and_factor(op, "out_scale", out_scale)),
         sinks, batch_invariant, schedule, out, lse,
     )  # fmt: skip
     return (out, lse) if return_lse else out

@@ -5,6 +5,7 @@ import torch
 VALUE_DIMS = {64: 64, 128: 128, 192: 128, 256: 256}  # by the width of queries and keys
 
 _DTYPES = (torch.bfloat16, torch.float16)
+_E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
 Variant = tuple[torch.dtype, int]
 
@@ -16,9 +17,13 @@ DEFINES: dict[Variant, tuple[str, ...]] = {
 } | {(torch.bfloat16, 128): ()}
 
 
-def checked_variant(op: str, dtype: torch.dtype, head_dim: int) -> Variant:
+def checked_variant(op: str, dtype: torch.dtype, head_dim: int, out: object = None) -> Variant:
+    """e4m3 queries take the module of a 16-bit `out`, and otherwise that of bf16."""
     if dtype not in _DTYPES:
-        raise TypeError(f"{op}: q must have dtype bfloat16 or float16, got {dtype}")
+        if dtype not in _E4M3:
+            raise TypeError(f"{op}: q must have dtype bfloat16, float16 or e4m3, got {dtype}")
+        is_fp16 = isinstance(out, torch.Tensor) and out.dtype == torch.float16
+        dtype = torch.float16 if is_fp16 else torch.bfloat16
     head_dim = int(head_dim)  # a trace may have made it symbolic
     if head_dim not in VALUE_DIMS:
         raise ValueError(f"{op}: q must have a head_dim of 64, 128, 192 or 256, got {head_dim}")

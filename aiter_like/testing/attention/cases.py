@@ -10,7 +10,7 @@ from torch import Tensor
 import aiter_like
 from aiter_like.ops.attention.variants import VALUE_DIMS
 from aiter_like.testing.attention import reference
-from aiter_like.testing.mla.cases import Arguments, assert_attention_matches
+from aiter_like.testing.mla.cases import Arguments, assert_attention_matches, fp8_score_error
 from aiter_like.testing.reference import cast
 
 
@@ -27,6 +27,7 @@ def attention_arguments(
     flat: bool = False,
     dtype: torch.dtype = torch.bfloat16,
     cache_dtype: torch.dtype | None = None,
+    has_fp8_queries: bool = False,
     index_dtype: torch.dtype = torch.int32,
     **options: Any,
 ) -> Arguments:
@@ -49,8 +50,9 @@ def attention_arguments(
     if page_size is None and q_lens is None:
         q_lens = [1] * len(kv_lens)
     tokens = len(kv_lens) if q_lens is None else sum(q_lens)
+    q = torch.randn(tokens, heads, head_dim, dtype=dtype, device=device)
     common = {
-        "q": torch.randn(tokens, heads, head_dim, dtype=dtype, device=device),
+        "q": cast(q, cache_dtype) if has_fp8_queries and cache_dtype else q,
         "qo_indptr": None if q_lens is None else indices([0, *accumulate(q_lens)]),
         **options,
     }
@@ -94,10 +96,19 @@ def expected_attention(arguments: Arguments) -> tuple[Tensor, Tensor]:
     return result
 
 
+def score_error(a: Arguments) -> float:
+    if a["q"].itemsize > 1:
+        return 0
+    scale = a.get("sm_scale") or a["q"].shape[-1] ** -0.5
+    for name in ("q_scale", "k_scale"):
+        scale *= 1 if a.get(name) is None else float(torch.as_tensor(a[name]).max())
+    return fp8_score_error(a["q"], a["k" if "k" in a else "k_cache"], scale)
+
+
 def run_and_check_attention(arguments: Arguments) -> tuple[Tensor, Tensor]:
     result = run_attention(arguments)
     aiter_like.synchronize()
-    assert_attention_matches(result, expected_attention(arguments))
+    assert_attention_matches(result, expected_attention(arguments), score_error(arguments))
     return result
 
 

@@ -43,6 +43,7 @@ def _attention(
     mask: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     rope: AttentionRope | None = None,
+    q_scale: Scale = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
     sinks: Tensor | None = None,
@@ -50,6 +51,7 @@ def _attention(
     out = q.new_zeros(*q.shape[:2], value_dim, dtype=torch.float64)
     lse = out.new_full(q.shape[:2], -torch.inf)
     sm_scale = q.shape[-1] ** -0.5 if sm_scale is None else sm_scale
+    rounded_to = torch.bfloat16 if q.itemsize == 1 else q.dtype
     mask_start, mask_alignment = 0, 1
     if mask is not None and mask.dtype == torch.uint8:
         bits = mask[:, None] >> torch.arange(8, device=q.device) & 1
@@ -66,8 +68,12 @@ def _attention(
             offset = 0 if rope.k_offsets is None else rope.k_offsets[request].long()
             given = rope.q_positions
             positions = query_at + offset if given is None else given[begin:end]
-            queries = rotated(queries, positions, rope, q.dtype)
-            k = rotated(k, key_at + offset, rope, q.dtype)
+            queries = rotated(queries, positions, rope, rounded_to)
+            k = rotated(k, key_at + offset, rope, rounded_to)
+        if q_scale is not None:
+            queries = queries * _per_head(q_scale, k).repeat_interleave(
+                q.shape[1] // len(_per_head(q_scale, k)), 0
+            )
         k, v = k * _per_head(k_scale, k), v * _per_head(v_scale, v)
         if mask is not None:
             size = (end - begin) * length

@@ -92,18 +92,29 @@ def mla_arguments(
     }
 
 
-def assert_attention_matches(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+def fp8_score_error(q: Tensor, k: Tensor, scale: float) -> float:
+    """What a score may lose to fp8 matrix instructions, whose sums keep about 14 bits."""
+    q_norm, k_norm = (x.float().nan_to_num().norm(dim=-1).flatten() for x in (q, k))
+    return 2**-12 * scale * float(q_norm.max() * k_norm.max()) if q.numel() and k.numel() else 0
+
+
+def assert_attention_matches(
+    actual: Sequence[Tensor], expected: Sequence[Tensor], score_error: float = 0
+) -> None:
     """Each is (out, lse). A row's error may be one step of the output's dtype, relative to the row:
-    half for rounding the output, and half for rounding the softmax weights."""
+    half for rounding the output, and half for rounding the softmax weights. `score_error` is for
+    fp8 products only."""
     (out, lse), (expected_out, expected_lse) = actual, expected
     assert out.shape == expected_out.shape, f"{out.shape} is not {expected_out.shape}"
     error = (out.double() - expected_out).norm(dim=-1)
-    wrong = ~(error <= torch.finfo(out.dtype).eps * expected_out.norm(dim=-1) + 1e-6)
+    wrong = ~(
+        error <= (torch.finfo(out.dtype).eps + score_error) * expected_out.norm(dim=-1) + 1e-6
+    )
     assert not wrong.any(), (
         f"{int(wrong.sum())} of {wrong.numel()} rows are wrong, the first at "
         f"{wrong.nonzero()[0].tolist()}, by {error[wrong][0]:.3g}"
     )
-    torch.testing.assert_close(lse.double(), expected_lse, rtol=2e-5, atol=1e-4)
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=2e-5, atol=1e-4 + score_error)
 
 
 def expected_mla(arguments: Arguments) -> tuple[Tensor, Tensor]:

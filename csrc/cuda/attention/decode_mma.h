@@ -63,14 +63,15 @@ struct DecodeMma16Bit : WaveMatrix<X> {
 
   Array<Array<uint32_t, 4>, kSteps> queries{};
 
-  AL_DEVICE void load_query(int r, const X* row) {
+  AL_DEVICE void load_query(int r, const char* row, bool /*is_fp8*/) {
+    const X* const mine = reinterpret_cast<const X*>(row) + Base::lane_column();
     AL_UNROLL
     for (int i = 0; i < 2 * kSteps; ++i) {
-      queries[i / 2][i % 2 * 2 + r] = load<2>(row + Base::lane_column() + i * 8).word[0];
+      queries[i / 2][i % 2 * 2 + r] = load<2>(mine + i * 8).word[0];
     }
   }
 
-  AL_DEVICE void prepare_queries() {}
+  AL_DEVICE void prepare_queries(bool /*is_fp8*/) {}
 
   AL_DEVICE auto scores(const Keys& keys) const {
     typename Base::Scores sums{};
@@ -97,7 +98,7 @@ struct DecodeMma16Bit : WaveMatrix<X> {
 };
 
 // For a cache of the GPU's own e4m3. One instruction widens two values to fp16, so the products are
-// in fp16, and a bf16 query is first divided by a power of two that fits it to fp16's range.
+// in fp16. That holds fp8 queries too, and bf16 ones through Fp16Range.
 template <class X, int kKeyDim, int kValueDim>
 struct DecodeMmaFp8 : WaveMatrix<fp16> {
   using Keys = CachedRows<kKeyDim>;
@@ -112,27 +113,36 @@ struct DecodeMmaFp8 : WaveMatrix<fp16> {
   static AL_DEVICE constexpr int column(int i) { return i / kRun * 16 + i % kRun; }
 
   Array<Array<uint32_t, 4>, kSteps> queries{};  // fp16, once prepared
-  Floats<2> unscale;
+  Floats<2> unscale{1, 1};
 
-  AL_DEVICE void load_query(int r, const X* row) {
+  AL_DEVICE uint32_t& word(int r, int i) { return queries[i / 2][i % 2 * 2 + r]; }
+
+  AL_DEVICE void load_query(int r, const char* row, bool is_fp8) {
+    const char* const mine = row + lane_column() * (is_fp8 ? 1 : 2);
     AL_UNROLL
-    for (int i = 0; i < 2 * kSteps; ++i) {
-      queries[i / 2][i % 2 * 2 + r] = load<2>(row + lane_column() + column(2 * i)).word[0];
+    for (int i = 0; i < 2 * kSteps; i += 2) {
+      const auto* const words = reinterpret_cast<const uint32_t*>(mine + i * (is_fp8 ? 8 : 16));
+      word(r, i) = words[0];
+      if (!is_fp8) word(r, i + 1) = words[1];
     }
   }
 
-  AL_DEVICE void prepare_queries() {
+  AL_DEVICE void prepare_queries(bool is_fp8) {
     AL_UNROLL
-    for (int r = 0; r < 2 && kIsScaled; ++r) {
-      const auto word = [&](int i) -> uint32_t& { return queries[i / 2][i % 2 * 2 + r]; };
-      float top = 0x1p-100f;
-      AL_UNROLL
-      for (int i = 0; i < 2 * kSteps; ++i) top = fmaxf(top, max_abs(unpack_pair(X{}, word(i))));
-      const int exponent = (bit_cast<int>(row_reduce(top, Max{})) >> 23) - 127 - 14;
-      unscale[r] = power_of_two(exponent);
-      AL_UNROLL
-      for (int i = 0; i < 2 * kSteps; ++i) {
-        word(i) = narrow<fp16>(unpack_pair(X{}, word(i)) * power_of_two(-exponent)).word[0];
+    for (int r = 0; r < 2; ++r) {
+      if (is_fp8) {
+        AL_UNROLL
+        for (int i = 0; i < 2 * kSteps; i += 2) {
+          const auto [pairs] = native_e4m3_to_fp16(word(r, i));
+          word(r, i) = pairs[0], word(r, i + 1) = pairs[1];
+        }
+      } else if constexpr (kIsScaled) {
+        Fp16Range range;
+        AL_UNROLL
+        for (int i = 0; i < 2 * kSteps; ++i) range.see(word(r, i));
+        unscale[r] = range.settle();
+        AL_UNROLL
+        for (int i = 0; i < 2 * kSteps; ++i) word(r, i) = range.convert(word(r, i));
       }
     }
   }

@@ -44,7 +44,7 @@ class DecodeWarp {
   }
 
   AL_DEVICE const auto& attend(float scale) {
-    mma_.prepare_queries();
+    mma_.prepare_queries(Format::has_fp8_queries(p_));
     AL_NO_UNROLL
     for (int first = tile_.key_begin, turn = 0; first < tile_.key_end; first += kKeys, ++turn) {
       Stage& stage = shared_.stages[turn & (kStages - 1)];
@@ -75,7 +75,7 @@ class DecodeWarp {
     AL_UNROLL
     for (int r = 0; r < Matrix::kLaneRows; ++r) {
       const char* const query = tile_.query_address(p_, Matrix::row(r));
-      if (query) mma_.load_query(r, reinterpret_cast<const X*>(query));
+      if (query) mma_.load_query(r, query, Format::has_fp8_queries(p_));
       ranges_[r] = Mask::range(p_, tile_, Matrix::row(r));
     }
   }

@@ -1,6 +1,6 @@
 // The GQA kernels that NVIDIA GPUs run.
 // AL_INSTANCES: 0 1 2 3
-// AL_INSTANCES(sm90): 4
+// AL_INSTANCES(sm90): 4 5 6
 #include <bit>
 
 #include "attention/decode_warp.h"
@@ -38,10 +38,12 @@ using PortablePrefill = PortableGqa<P, 8>;
 // clang-format off
 using GqaKernels = KernelTable<AL_ELEMENT, AttentionParams, kRagged | kWindow | kSoftCap, 0,
   Row<1, Decode,          kDecode  | kLargeSoftCap | k16BitRows, kHasSplitKvWarps>,
-  Row<1, Decode,          kDecode  | kLargeSoftCap | kNativeFp8, kHasSplitKvWarps && kNativeFp8>,
+  Row<1, Decode,          kDecode  | kLargeSoftCap | kNativeFp8 | kFp8Queries, kHasSplitKvWarps && kNativeFp8>,
   Row<2, PortableDecode,  kDecode  | kAnyGqaOption>,
 #if AL_HOPPER_KERNELS
-  Row<4, Sm90Prefill,     kPrefill | kAnyFormat>,
+  Row<4, Sm90Prefill,     kPrefill | k16BitRows>,
+  Row<5, Sm90Prefill,     kPrefill | kNativeFp8>,
+  Row<6, Sm90Prefill,     kPrefill | kNativeFp8 | kFp8Queries>,
 #endif
   Row<3, PortablePrefill, kPrefill | kAnyGqaOption>>;
 // clang-format on

@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "kernels/attention/common/tile.h"
+#include "kernels/attention/common/format.h"
 #include "params/attention.h"
 
 namespace aiter_like {
@@ -28,6 +28,7 @@ struct ItemMetadata {
   RowOutput outputs[kDecodeRows];
   int rows, next;
   float value_scale;
+  bool has_fp8_output;
 };
 
 // A block leaves room for the merge kernel's blocks, which start beside it.
@@ -45,6 +46,7 @@ template <class Warp, int kWarps>
 struct SplitKvWarps {
   using Params = SplitKvParams;
   using X = typename Warp::X;
+  using Format = typename Warp::Format;
   using Matrix = typename Warp::Matrix;
 
   static constexpr int kThreads = kWarps * kWaveSize, kValueDim = AL_VALUE_DIM;
@@ -103,8 +105,9 @@ struct SplitKvWarps {
   }
 
   // All loads come first: this is the end of the kernel, and nothing hides its latency.
-  static AL_DEVICE void merge(Shared& shared, TileWarps tile_warps, int row, int column,
-                              RowOutput place) {
+  static AL_DEVICE void merge(const Params& p, Shared& shared, TileWarps tile_warps, int row,
+                              int column, const ItemMetadata& item) {
+    const RowOutput place = item.outputs[row];
     Floats<kWarps> lse = filled<kWarps>(-kInfinity);
     Array<Packed<float, kRun>, kWarps> partials{};
     AL_UNROLL
@@ -117,7 +120,12 @@ struct SplitKvWarps {
     all.add_all(lse,
                 [&](int rank) { return RunningMerge<kRun>{lse[rank], 1, widen(partials[rank])}; });
     if (column == 0 && place.lse) *place.lse = all.lse();
-    store(static_cast<X*>(place.values) + column, narrow<X>(all.result(place.sink, 0)));
+    const Floats<kRun> values = all.result(place.sink, 0);
+    if (Format::kHasFp8 && item.has_fp8_output) {
+      store(static_cast<fp8*>(place.values) + column, quantize_output(p.output, values));
+    } else {
+      store(static_cast<X*>(place.values) + column, narrow<X>(values));
+    }
   }
 
   static AL_DEVICE void run(const Params& p, Shared& shared) {
@@ -148,6 +156,7 @@ struct SplitKvWarps {
       if (lane_id() < rows) metadata.outputs[lane_id()] = tile.output(p, lane_id());
       if (lane_id() == 0) {
         metadata.rows = rows, metadata.next = tile.next;
+        if (Format::kHasFp8) metadata.has_fp8_output = Format::has_fp8_output(p, tile);
         metadata.value_scale = p.value_scale.of(tile.kv_head());
       }
       const float scale = p.score_scale.of(tile.kv_head());
@@ -160,7 +169,7 @@ struct SplitKvWarps {
       for (uint32_t task = rank * kWaveSize + lane_id(); task < metadata.rows * kRunsPerRow;
            task += tile_warps.size * kWaveSize) {
         const int row = task / kRunsPerRow;
-        merge(shared, tile_warps, row, task % kRunsPerRow * kRun, metadata.outputs[row]);
+        merge(p, shared, tile_warps, row, task % kRunsPerRow * kRun, metadata);
       }
       index = uniform(metadata.next);
       if (index >= 0) tile_warps.sync();

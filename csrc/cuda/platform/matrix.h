@@ -4,7 +4,7 @@
 
 #include <ptx/matrix.h>
 
-#include "kernels/common/packed.h"
+#include "kernels/common/fp8.h"
 #include "kernels/common/reduce.h"
 
 namespace aiter_like {
@@ -51,6 +51,25 @@ AL_DEVICE Packed<fp16, 4> native_e4m3_to_fp16(uint32_t values) {
   else
     return bit_cast<Packed<fp16, 4>>(ptx::cvt_f16x2_e4m3x2(values));
 }
+
+// Brings a bf16 row that four lanes share into fp16's range, by a power of two. fp16 then holds it
+// exactly down to 2^-31 of its largest value.
+struct Fp16Range {
+  float top = 0x1p-100f, factor;
+
+  AL_DEVICE void see(uint32_t pair) { top = fmaxf(top, max_abs(unpack_pair(bf16{}, pair))); }
+
+  // After the whole row has been seen. Returns what undoes the scaling.
+  AL_DEVICE float settle() {
+    const int exponent = (bit_cast<int>(team_reduce<4>(top, Max{})) >> 23) - 127 - 14;
+    factor = power_of_two(-exponent);
+    return power_of_two(exponent);
+  }
+
+  AL_DEVICE uint32_t convert(uint32_t pair) const {
+    return narrow<fp16>(unpack_pair(bf16{}, pair) * factor).word[0];
+  }
+};
 
 template <class X>
 struct WaveMatrix : AccumulatorLayout {

@@ -23,7 +23,7 @@ using PortablePrefill = PortableGqa<P, (AL_KEY_DIM > 128 ? 4 : 8), kPrefillTileR
 // clang-format off
 using GqaKernels = KernelTable<AL_ELEMENT, AttentionParams, kRagged | kWindow | kAnySoftCap, 0,
   Row<1, PortableDecode,      kDecode  | kAnyGqaOption>,
-  Row<2, CdnaPrefillPingPong, kPrefill | kAnyFormat, kHasPingPong>,
+  Row<2, CdnaPrefillPingPong, kPrefill | kAnyFormat | kFp8Queries, kHasPingPong>,
   Row<3, PortablePrefill,     kPrefill | kAnyGqaOption>>;
 // clang-format on
 

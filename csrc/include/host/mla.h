@@ -87,6 +87,7 @@ inline QueryDims checked_query_dims(const Call& call, const TensorView& q_nope,
       .require(latent > 0 && latent <= kMLAMaxLatent && latent % 64 == 0,
                "have a width that is a multiple of 64, up to ", kMLAMaxLatent, ", got ",
                latent.size);
+  check(out).dtype(k16Bit);
   if (!is_fp8(q_nope.dtype)) check(out).dtype_of(q_nope);
   const Dim rope("rope_dim", q_pe ? check(*q_pe).dims("tokens", "heads", "rope_dim")[2].size : 0);
   call.require(rope == 0 || rope == 32 || rope == 64, "q_pe must be 0, 32 or 64 wide, got ",

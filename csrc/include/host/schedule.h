@@ -105,7 +105,7 @@ struct Plans {
   PlanParams each[2];
   int count = 1;
 
-  // For batch invariance: a request's kernel then follows from its own number of tokens.
+  // A request's kernel follows from its own number of tokens.
   static Plans by_request(const Requests& requests, int few_tokens, auto plan_few, auto plan_many) {
     Requests few = requests, many = requests;
     few.most_tokens = few_tokens, many.fewest_tokens = few_tokens + 1;
@@ -120,7 +120,7 @@ struct Plans {
 inline AttentionOutput checked_output(const Call& call, const TensorView& out,
                                       const OptionalTensor& lse, const OptionalTensor& sinks,
                                       const PlanParams& plan, Dim tokens, Dim heads, Dim width) {
-  check(out).shape({tokens, heads, width}).dtype(k16Bit).dense_rows(8).writable();
+  check(out).shape({tokens, heads, width}).dense_rows(8).writable();
   if (lse) check(*lse).shape({tokens, heads}).dtype({DType::kF32}).writable();
   if (sinks) check(*sinks).shape({heads}).dtype({DType::kF32}).contiguous();
   const ScheduleShape& shape = plan.schedule.shape;
@@ -137,7 +137,8 @@ inline AttentionOutput checked_output(const Call& call, const TensorView& out,
                            memory.take<bf16>(rows * width),
                            memory.take<float>(rows),
                            {FastDiv::by(heads)},
-                           int(width)};
+                           int(width),
+                           out.dtype};
   });
 }
 
@@ -192,11 +193,13 @@ inline ScaleTensors scale_tensors(const Call& call,
 // The three launches of attention. A `plan` stands in for the first.
 template <class Params>
 void plan_attend_and_merge(const Call& call, const PlanParams& planning, const OptionalTensor& plan,
-                           const Params& p, const ScaleTensors& scales, Profiler profiler = {}) {
+                           const Params& p, const ScaleTensors& scales, Profiler profiler = {},
+                           int* next_tile_counter = nullptr) {
   if (!plan) launch(planning, call.stream());
   launch(p, call.stream());
   const Fault stale = plan ? call.fault(*plan, "was made for other lengths or qo_indptr") : Fault{};
-  launch(MergeSplitsParams{p.requests, stale, p.schedule, p.output, profiler, scales},
+  launch(MergeSplitsParams{p.requests, stale, p.schedule, p.output, profiler, scales,
+                           next_tile_counter},
          call.stream());
 }
 

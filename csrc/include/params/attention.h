@@ -18,15 +18,18 @@ namespace aiter_like {
 
 constexpr int kDecodeRows = 16, kDecodeKeys = 32, kPrefillRows = 128, kPrefillKeys = 128;
 
-constexpr Features kAnyGqaOption =
-    kRagged | kWindow | kCustomMask | kAnySoftCap | kAlibi | kAnyFormat | kUnrotatedRows;
+constexpr Features kAnyGqaOption = kRagged | kWindow | kCustomMask | kAnySoftCap | kAlibi |
+                                   kAnyFormat | kUnrotatedRows | kFp8Queries;
 
+// A number, times up to two tensors.
 struct HeadScale {
-  Strided<1> values;  // [kv_heads], optional
   float constant;
+  Strided<1> values[2];  // [kv_heads]; the first is given if the second is
 
   AL_HOST_DEVICE float of(int kv_head) const {
-    return values ? constant * *values.at<float>(kv_head) : constant;
+    if (!values[0]) return constant;
+    const float second = values[1] ? *values[1].at<float>(kv_head) : 1;
+    return constant * *values[0].at<float>(kv_head) * second;
   }
 };
 
@@ -48,10 +51,11 @@ struct OnTheFlyRope {
 struct AttentionParams : AttentionCore {
   static constexpr bool kHasKvHeads = true;
 
-  Strided<2> q;        // [tokens, heads]
-  Strided<3> k, v;     // [pages, page_size, kv_heads]; 16-bit or e4m3
-  int tiles_per_unit;  // decode: how many tiles a compute unit works on at once
-  int* tile_counter;   // prefill: how many work tiles have been handed out dynamically
+  Strided<2> q;          // [tokens, heads]
+  Strided<3> k, v;       // [pages, page_size, kv_heads]; 16-bit or e4m3
+  int tiles_per_unit;    // decode: how many tiles a compute unit works on at once
+  int* tile_counter;     // prefill: how many work tiles have been handed out dynamically
+  bool is_counter_zero;  // else a kernel of its own comes first
   HeadScale score_scale, value_scale;
   CustomMask mask;
   OnTheFlyRope rope;

@@ -36,6 +36,7 @@ enum : Features {
   kE4M3Rows = 1 << 14,
   kE4M3FnuzRows = 1 << 15,
   kUnrotatedRows = 1 << 16,  // RoPE is applied as they are read
+  kFp8Queries = 1 << 17,     // in the format of the cache
 
   kAnySoftCap = kSoftCap | kLargeSoftCap,
   kAnyFp8 = kE4M3Rows | kE4M3FnuzRows,

@@ -112,13 +112,16 @@ struct Profiler {
 };
 
 struct AttentionOutput {
-  Strided<2> out;      // [tokens, heads, width], 16-bit
+  Strided<2> out;      // [tokens, heads, width], 16-bit or e4m3
   Strided<2> lse;      // [tokens, heads], optional
   const float* sinks;  // [heads], optional
-  bf16* partial_out;   // [partials, partial_rows, width], normalised, in the dtype of `out`
+  bf16* partial_out;   // [partials, partial_rows, width], normalised, in `partial_dtype`
   float* partial_lse;  // [partials, partial_rows]
   BatchRows heads;
   int width;
+  DType partial_dtype;
+  float out_factor;        // e4m3 output is multiplied by this,
+  const float* out_scale;  // and divided by this if it is given
 };
 
 // Scales that the caller gave as tensors. The merge kernel checks them while attention runs.
@@ -140,6 +143,7 @@ struct MergeSplitsParams {
   AttentionOutput output;
   Profiler profiler;
   ScaleTensors scales;
+  int* next_tile_counter;  // optional: is zeroed for the attention kernel that follows
 };
 
 void launch(const PlanParams& params, const Stream& stream);

@@ -23,16 +23,21 @@ struct Sm90Prefill {
   using Mask = typename Policy::Mask;
   using ScoreMod = typename Policy::ScoreMod;
   using Params = Sm90PrefillParams;
-  using Shared = Sm90PrefillShared;
+  using Format = typename Policy::Format;
+  using Shared = Sm90PrefillShared<Policy>;
+  using QkElement = typename Shared::QkElement;
+  using PvElement = typename Shared::PvElement;
   using Producer = Sm90PrefillProducer<Policy>;
   using Layout = AccumulatorLayout;
 
   static constexpr int kKeyDim = Shared::kKeyDim, kValueDim = Shared::kValueDim;
   static constexpr int kThreads = (Shared::kConsumers + 1) * kWarpgroup, kKeys = Shared::kKeys;
   static constexpr int kProducerRegisters = 72, kConsumerRegisters = 252 - kProducerRegisters / 2;
-  static constexpr int kKeySteps = kKeyDim / 16, kValueSteps = kKeys / 16;
+  static constexpr int kKeySteps = kKeyDim * sizeof(QkElement) / 32, kValueSteps = kKeys / 16;
   static constexpr int kEarlySteps = kValueSteps / 2;  // of P V, before Q K
-  static constexpr int kFirstTurn = Producer::kNamedBarrier + 1;
+  static constexpr int kFirstTurn = Producer::kNamedBarrier + 1, kFirstOwnBarrier = kFirstTurn + 2;
+  static constexpr bool kConvertsQueries =
+      std::is_same_v<X, bf16> && std::is_same_v<QkElement, fp16>;
 
   using Scores = ptx::Accumulator<kKeys>;
   using Softmax = OnlineSoftmax<Layout>;
@@ -44,26 +49,29 @@ struct Sm90Prefill {
     const int box_rows = all.is_ragged ? kWarpKeys : std::gcd(rows, kWarpKeys);
     const int64_t sizes[] = {all.is_ragged ? 1 : all.pages.size, rows, p.requests.head_sets};
 
-    bool uses_tma = !is_fp8(p.k.dtype) && box_rows >= kSwizzleRows && rows >= box_rows;
+    bool uses_tma = box_rows >= kSwizzleRows && rows >= box_rows;
     for (int axis = 0; axis < 3; ++axis) {
       const bool is_repeated = p.k.byte_stride[axis] == 0 || p.v.byte_stride[axis] == 0;
       uses_tma &= sizes[axis] == 1 || (sizes[axis] > 1 && !is_repeated);
     }
-    const auto map_of = [&](const Strided<3>& cache, int columns) {
-      return ptx::tensor_map(stream.device, cache.data, columns,
+    const auto map_of = [&](const Strided<3>& cache, int row_bytes) {
+      return ptx::tensor_map(stream.device, cache.data, row_bytes / 2,
                              {{sizes[1], cache.byte_stride[1], box_rows},
                               {sizes[2], cache.byte_stride[2], 1},
                               {sizes[0], cache.byte_stride[0], 1}});
     };
     Params params{p};
-    if (uses_tma) params = {p, box_rows, map_of(p.k, kKeyDim), map_of(p.v, kValueDim)};
-    params.is_cp_async = !uses_tma && !is_fp8(p.k.dtype);
+    if (uses_tma) {
+      params = {p, box_rows, map_of(p.k, Shared::Keys::kStoredBytes),
+                map_of(p.v, Shared::Values::kStoredBytes)};
+    }
+    params.is_cp_async = !uses_tma;
 
     const int group = p.group.divisor, heads = group * p.requests.head_sets;
     params.has_q_map = kWaveSize % group == 0 && p.requests.tokens >= kWaveSize / group &&
                        p.q.byte_stride[0] > 0 && p.q.byte_stride[1] > 0;
     if (params.has_q_map) {
-      params.q_map = ptx::tensor_map(stream.device, p.q.data, kKeyDim,
+      params.q_map = ptx::tensor_map(stream.device, p.q.data, Shared::Queries::kStoredBytes / 2,
                                      {{heads, p.q.byte_stride[1], group},
                                       {p.requests.tokens, p.q.byte_stride[0], kWaveSize / group}});
     }
@@ -147,18 +155,52 @@ struct Sm90Prefill {
     }
 
     AL_DEVICE bool begin_item() {
+      if constexpr (kConvertsQueries) {
+        for (int r = 0; r < 2; ++r) softmax_[r].row_max *= unscale_[r];  // for `store_results`
+      }
       const uint32_t lap = items_++ / Shared::kQueryStages;
       shared_.queries_barriers[query_stage()][index_].full.wait(lap % 2);
       const CtaTile now = tile(0);
       if (uniform(now.tokens) == 0) return false;
       tiles_left_ = uniform(Shared::key_tiles(now));
       scale_log2_ = item(0).score_scale * kLog2E;
+      if constexpr (kConvertsQueries) convert_queries();
       return true;
+    }
+
+    // From bf16 to fp16, in place.
+    AL_DEVICE void convert_queries() {
+      const uint32_t queries = shared_.queries[query_stage()][index_].address();
+      const auto address = [&](int step) {
+        return queries + step / 4 * SmemTileSw128::kBytes +
+               SmemTileSw128::ldmatrix_offset(step % 4);
+      };
+      Array<Fp16Range, 2> ranges;
+      AL_UNROLL
+      for (int step = 0; step < kKeySteps; ++step) {
+        const auto pairs = ptx::ldmatrix(address(step));
+        AL_UNROLL
+        for (int i = 0; i < 4; ++i) ranges[i % 2].see(pairs[i]);
+      }
+      unscale_ = {ranges[0].settle(), ranges[1].settle()};
+      AL_UNROLL
+      for (int step = 0; step < kKeySteps; ++step) {
+        auto pairs = ptx::ldmatrix(address(step));
+        AL_UNROLL
+        for (int i = 0; i < 4; ++i) pairs[i] = ranges[i % 2].convert(pairs[i]);
+        ptx::stmatrix(address(step), pairs);
+      }
+      ptx::fence_async_proxy();
+      ptx::sync_named(kFirstOwnBarrier + index_, kWarpgroup);
+    }
+
+    AL_DEVICE float scale_log2(int r) const {
+      return kConvertsQueries ? scale_log2_ * unscale_[r] : scale_log2_;
     }
 
     // Also for the values and queries that have been waited for.
     AL_DEVICE void fence_cp_async() const {
-      if (p_.is_cp_async) [[unlikely]] {
+      if (!Shared::kHasFp8 && p_.is_cp_async) [[unlikely]] {
         shared_.keys_barriers[state_.stage].full.wait(state_.parity);
         ptx::fence_async_proxy();
       }
@@ -172,7 +214,7 @@ struct Sm90Prefill {
       ptx::wgmma_begin();
       AL_UNROLL
       for (int step = 0; step < kKeySteps; ++step) {
-        ptx::wgmma(X{}, scores, queries + Shared::Queries::step_offset(step),
+        ptx::wgmma(QkElement{}, scores, queries + Shared::Queries::step_offset(step),
                    keys + Shared::Keys::step_offset(step), step > 0);
       }
       ptx::wgmma_commit();
@@ -187,7 +229,7 @@ struct Sm90Prefill {
       }
       AL_UNROLL
       for (int step = kBegin; step < kEnd; ++step) {
-        ptx::wgmma_by_rows(X{}, output_, probs_[step],
+        ptx::wgmma_by_rows(PvElement{}, output_, probs_[step],
                            values + step * 16 * SmemTileSw128::kRowBytes, step > 0 || has_output_);
       }
       has_output_ = holds_values_ = true;
@@ -244,7 +286,7 @@ struct Sm90Prefill {
         AL_UNROLL
         for (int r = 0; r < 2; ++r) {
           ScoreMod::template apply<Layout>(p_, tile(0), tile_row(r), first_key(),
-                                           scale_log2_ * kLn2, scores[r]);
+                                           scale_log2(r) * kLn2, scores[r]);
         }
       }
       if (const uint32_t quarters = needs_mask()) mask(scores, quarters);
@@ -256,7 +298,7 @@ struct Sm90Prefill {
     AL_DEVICE bool speculative_softmax(const Scores& scores,
                                        PipelineState<Shared::kStages> previous) {
       Array<SpeculativeSoftmax<kKeys / 4>, 2> rows{
-          {{softmax_[0].row_max * scale_log2_}, {softmax_[1].row_max * scale_log2_}}};
+          {{softmax_[0].row_max * scale_log2(0)}, {softmax_[1].row_max * scale_log2(1)}}};
       const auto fails = [&] { return ballot(rows[0].fails() | rows[1].fails()); };
       release_keys();
       AL_UNROLL
@@ -269,9 +311,9 @@ struct Sm90Prefill {
         AL_UNROLL
         for (int i = 0; i < 8; ++i) {
           const int r = i / 4, at = step * 4 + i % 4;
-          probs[r][i % 4] = rows[r].exponentiate(scores[r][at], scale_log2_, at == 0);
+          probs[r][i % 4] = rows[r].exponentiate(scores[r][at], scale_log2(r), at == 0);
         }
-        probs_[step] = to_operand<X>(probs, 0);
+        probs_[step] = to_operand<PvElement>(probs, 0);
       }
       if (fails()) return false;
       softmax_[0].row_sum += rows[0].sum, softmax_[1].row_sum += rows[1].sum;
@@ -280,10 +322,11 @@ struct Sm90Prefill {
 
     AL_DEVICE void exact_softmax(Scores& scores, bool is_new_item) {
       if (is_new_item) softmax_ = {};
-      const Floats<2> factors{softmax_[0].update(scores[0], scale_log2_),
-                              softmax_[1].update(scores[1], scale_log2_)};
+      const Floats<2> factors{softmax_[0].update(scores[0], scale_log2(0)),
+                              softmax_[1].update(scores[1], scale_log2(1))};
       AL_UNROLL
-      for (int step = 0; step < kValueSteps; ++step) probs_[step] = to_operand<X>(scores, step);
+      for (int step = 0; step < kValueSteps; ++step)
+        probs_[step] = to_operand<PvElement>(scores, step);
       if (is_new_item || !ballot(factors[0] != 1 || factors[1] != 1)) return;
       output_ = {output_[0] * factors[0], output_[1] * factors[1]};
     }
@@ -313,10 +356,12 @@ struct Sm90Prefill {
       const SmemTileSw128& subtile = shared_.results[index_];
       const int chunk = lane_id() % 8,
                 rows_left = done.rows - my_row + lane_id() % 16 - lane_id() / 8;
-      Array<X*, 4> to;
+      const bool is_fp8 = Format::has_fp8_output(p_, done);
+      Array<char*, 4> to;
       AL_UNROLL
       for (int i = 0; i < 4; ++i) {
-        to[i] = shuffle(static_cast<X*>(place.values), i * 4 + lane_id() / 8) + chunk * 8;
+        to[i] = shuffle(static_cast<char*>(place.values), i * 4 + lane_id() / 8) +
+                chunk * (is_fp8 ? 8 : 16);
       }
       AL_UNROLL
       for (int column = 0; column < kValueDim; column += SmemTileSw128::kColumns) {
@@ -336,7 +381,13 @@ struct Sm90Prefill {
         sync_wave();
         AL_UNROLL
         for (int i = 0; i < 4; ++i) {
-          if (i * 4 < rows_left) store(to[i] + column, runs[i]);
+          if (i * 4 >= rows_left) continue;
+          if (is_fp8) {
+            store(reinterpret_cast<fp8*>(to[i]) + column,
+                  quantize_output(p_.output, widen(runs[i])));
+          } else {
+            store(reinterpret_cast<X*>(to[i]) + column, runs[i]);
+          }
         }
       }
       has_output_ = false;
@@ -350,6 +401,7 @@ struct Sm90Prefill {
     bool has_output_ = false;  // else the next product overwrites `output_`
     bool holds_values_ = false;
     float scale_log2_;
+    Floats<2> unscale_{1, 1};  // for each row of converted queries
     PipelineState<Shared::kStages> state_;
     Array<Softmax, 2> softmax_;
     Array<Array<uint32_t, 4>, kValueSteps> probs_;
@@ -357,18 +409,8 @@ struct Sm90Prefill {
   };
 
   static AL_DEVICE void run(const Params& p, Shared& shared) {
-    static_assert(Shared::kStages == Shared::kConsumers);
-    if (threadIdx.x < Shared::kStages) {
-      const auto init = [](StageBarriers& barriers, int producers, int consumers) {
-        barriers.full.init(producers);
-        barriers.empty.init(consumers);
-      };
-      for (auto& stage : shared.queries_barriers) init(stage[threadIdx.x], 2, kWarpgroup);
-      init(shared.keys_barriers[threadIdx.x], 4, 8);  // in warps
-      init(shared.values_barriers[threadIdx.x], 4, 8);
-      ptx::fence_async_proxy();
-      if (p.box_rows) ptx::prefetch_tensor_map(threadIdx.x ? p.v_map : p.k_map);
-    }
+    if (threadIdx.x < Shared::kProducerWarps) shared.init_barriers();
+    if (threadIdx.x < 2 && p.box_rows) ptx::prefetch_tensor_map(threadIdx.x ? p.v_map : p.k_map);
     sync_block();
     const int role = uniform(threadIdx.x / kWarpgroup);
     if (role == Shared::kConsumers) {

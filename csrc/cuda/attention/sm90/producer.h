@@ -1,80 +1,20 @@
-// The shared memory of Hopper's prefill, and the producer warpgroup that fills it.
+// The producer warpgroup of Hopper's prefill.
 //
 // Each of its warps brings a quarter of a tile's rows. If they all exist and lie in long enough
-// runs, TMA takes them. Otherwise the warp gathers them with cp.async, which serves small pages,
-// fp8 and odd groups, and writes zeros where unused cache might hold NaN.
+// runs, TMA takes them. Otherwise the warp gathers them with cp.async, which serves small pages and
+// odd groups, and writes zeros where unused cache might hold NaN. Then it widens what needs that.
 #pragma once
 
-#include <ptx/tma.h>
-
-#include "kernels/attention/common/policy.h"
+#include "attention/sm90/shared.h"
 #include "kernels/attention/common/tile_scheduler.h"
-#include "params/attention.h"
-#include "sm90/pipeline.h"
 
 namespace aiter_like {
-
-struct Sm90PrefillParams : AttentionParams {
-  int box_rows;  // that one copy takes; 0 if TMA cannot be used
-  ptx::TensorMap k_map, v_map;
-  bool is_cp_async;  // 16-bit rows without TMA: consumers fence, so the producer need not wait
-  bool has_q_map;
-  ptx::TensorMap q_map;  // a box is a producer warp's 32 rows
-};
-
-// A tile as subtiles of 64 columns, one after another.
-template <int kRows, int kColumns>
-struct alignas(1024) SwizzledTile {
-  static constexpr int kSubtiles = kColumns / SmemTileSw128::kColumns;
-  static constexpr uint32_t kSubtileBytes = kRows * SmemTileSw128::kRowBytes;
-
-  char bytes[kSubtiles * kSubtileBytes];
-
-  AL_DEVICE uint32_t address() const { return ptx::shared_address(this); }
-  AL_DEVICE Descriptor descriptor() const { return {address() >> 4 | kSubtileBytes >> 4 << 16}; }
-
-  // Where the `step`-th 16 columns start.
-  static AL_DEVICE constexpr uint32_t step_offset(int step) {
-    return step / 4 * kSubtileBytes + step % 4 * 32;
-  }
-};
-
-// One without tokens is the end.
-struct ScaledItem : WorkItem {
-  float score_scale, value_scale;
-};
-
-struct Sm90PrefillShared {
-  static constexpr int kKeyDim = AL_KEY_DIM, kValueDim = AL_VALUE_DIM;
-  static constexpr int kKeys = kValueDim > 128 ? 64 : 128, kStages = 2, kItems = 4;
-  static constexpr int kQueryStages = kKeyDim > 128 ? 1 : 2;
-  static constexpr int kConsumers = 2, kProducerWarps = 4, kWarpKeys = kKeys / kProducerWarps;
-  using Queries = SwizzledTile<SmemTileSw128::kRows, kKeyDim>;
-  using Keys = SwizzledTile<kKeys, kKeyDim>;
-  using Values = SwizzledTile<kKeys, kValueDim>;
-
-  Queries queries[kQueryStages][kConsumers];
-  Keys keys[kStages];
-  Values values[kStages];
-  SmemTileSw128 results[kConsumers];
-  ScaledItem found[2];                      // among the producer's warps
-  ScaledItem items[kConsumers][kItems];     // each comes with its queries
-  uint32_t valid[kStages][kProducerWarps];  // a bit for each key
-  alignas(4) bool needs_mask[kStages][kProducerWarps];
-  StageBarriers queries_barriers[kQueryStages][kConsumers], keys_barriers[kStages],
-      values_barriers[kStages];
-
-  // An item with no keys still has one tile, all hidden.
-  static AL_DEVICE int key_tiles(const WorkItem& item) {
-    return max(ceil_div(item.key_end - item.key_begin, kKeys), 1);
-  }
-};
 
 template <class Policy>
 class Sm90PrefillProducer {
  public:
   AL_USE_POLICY(Policy);
-  using Shared = Sm90PrefillShared;
+  using Shared = Sm90PrefillShared<Policy>;
   static constexpr int kNamedBarrier = 1;
 
   AL_DEVICE Sm90PrefillProducer(const Sm90PrefillParams& p, Shared& shared)
@@ -82,8 +22,8 @@ class Sm90PrefillProducer {
 
   // A tile's keys go with the values of the tile before, as the consumers use them.
   AL_DEVICE void run() {
-    PipelineState<Shared::kStages> state{.parity = 1},
-        previous;  // a lap early, which finds every stage free
+    // It starts a lap early, which finds every stage free.
+    PipelineState<Shared::kStages> state{.parity = 1}, previous;
     TileRows keys, values;
     find_item(blockIdx.x);
     for (begin_item(); tiles_left_ > 0 || values.kv_head >= 0; previous = state, state.advance()) {
@@ -101,7 +41,7 @@ class Sm90PrefillProducer {
       sync_wave();
     }
     if (Shared::kQueryStages == 1 && owes_queries_) load_queries();
-    finish_gather<0>();
+    finish_pending();
   }
 
  private:
@@ -115,12 +55,12 @@ class Sm90PrefillProducer {
     bool is_whole = false;
   };
 
-  // A gather that is on its way, unless `is_cp_async`. It is finished when the next is started, or
-  // the warp must wait.
-  struct Gather {
+  // A load that this warp must fence, and perhaps widen, before it is full. That is done when the
+  // next such load has been started, or when the warp would otherwise wait.
+  struct Pending {
     Barrier* full = nullptr;
-    char* rows;
-    int fp8_columns;  // still to be widened
+    uint32_t rows;         // this warp's, in the tile's first subtile
+    int widened_subtiles;  // 0 if it is used as it lands
   };
 
   AL_DEVICE int my_key() const { return warp_ * kWarpKeys + lane_id() % kWarpKeys; }
@@ -149,7 +89,7 @@ class Sm90PrefillProducer {
   // A block whose first item is empty has no others. Queries that have no second stage to go to
   // wait until the item's first keys are on their way.
   AL_DEVICE void begin_item() {
-    finish_gather<0>();
+    finish_pending();
     ptx::sync_named<kNamedBarrier, kWarpgroup>();
     const CtaTile now = tile();
     owes_queries_ = true;
@@ -157,7 +97,8 @@ class Sm90PrefillProducer {
     if (uniform(now.rows) <= 0) return;
     const char* const query = owes_queries_ ? now.query_address(p_, my_query()) : nullptr;
     AL_UNROLL
-    for (int i = 0; query && i < Shared::kKeyDim / 64; ++i) ptx::prefetch_to_l2(query + i * 128);
+    for (int i = 0; query && i < Shared::Queries::kSubtiles; ++i)
+      ptx::prefetch_to_l2(query + i * 128);
     if (next_ != kDynamic) next_ = uniform(now.next);
     tiles_left_ = uniform(Shared::key_tiles(now)), kv_head_ = now.kv_head();
     key_ = now.key_begin + (tiles_left_ - 1) * Shared::kKeys;
@@ -200,12 +141,12 @@ class Sm90PrefillProducer {
       shared_.items[consumer][items_ % Shared::kItems] = shared_.found[items_ % 2];
     }
     if (!uses_tma) {
-      gather<kWaveSize>(queries, warp_ % 2, full, query, false);
+      gather<kWaveSize>(queries, warp_ % 2, full, query);
     } else if (ptx::elect_one()) {
       ptx::mbarrier_arrive_expecting(full.address(), sizeof queries / 2);
       AL_UNROLL
       for (int subtile = 0; subtile < Shared::Queries::kSubtiles; ++subtile) {
-        ptx::tma_load(queries.address() + (2 * subtile + warp_ % 2) * SmemTileSw128::kBytes / 2,
+        ptx::tma_load(queries.landing(warp_ % 2 * kWaveSize) + subtile * SmemTileSw128::kBytes,
                       p_.q_map, full.address(), subtile * SmemTileSw128::kColumns, first.head,
                       token);
       }
@@ -214,7 +155,7 @@ class Sm90PrefillProducer {
   }
 
   AL_DEVICE void await(const Barrier& barrier, uint32_t parity) {
-    if (pending_.full && !uniform(barrier.test(parity))) finish_gather<0>();
+    if (pending_.full && !uniform(barrier.test(parity))) finish_pending();
     barrier.wait(parity);
   }
 
@@ -222,39 +163,33 @@ class Sm90PrefillProducer {
   AL_DEVICE void load(Tile& tile, Barrier& full, const Strided<3>& cache, const ptx::TensorMap& map,
                       const TileRows& rows) {
     const auto [place, kv_head, is_whole] = rows;
-    if (!is_whole || !p_.box_rows) {
-      return gather<kWarpKeys>(tile, warp_, full, place.in(cache, kv_head),
-                               Format::is_fp8(cache.dtype));
-    }
+    if (!is_whole || !p_.box_rows)
+      return gather<kWarpKeys>(tile, warp_, full, place.in(cache, kv_head));
+    const uint32_t barrier = (Tile::kIsWidened ? landed(deferred_) : full).address();
     AL_NO_UNROLL
     for (int row = 0; row < kWarpKeys; row += p_.box_rows) {
       const RowIndex run = shuffle(place, row);
-      const uint32_t to = tile.address() + (warp_ * kWarpKeys + row) * SmemTileSw128::kRowBytes;
+      const uint32_t to = tile.landing(warp_ * kWarpKeys + row);
       if (ptx::elect_one()) {
-        if (row == 0) {
-          ptx::mbarrier_arrive_expecting(full.address(), sizeof tile / Shared::kProducerWarps);
-        }
+        if (row == 0)
+          ptx::mbarrier_arrive_expecting(barrier,
+                                         Tile::kLoadedSubtiles * kWarpKeys * Tile::kRowBytes);
         AL_UNROLL
-        for (int subtile = 0; subtile < Tile::kSubtiles; ++subtile) {
-          ptx::tma_load(to + subtile * Tile::kSubtileBytes, map, full.address(),
+        for (int subtile = 0; subtile < Tile::kLoadedSubtiles; ++subtile) {
+          ptx::tma_load(to + subtile * Tile::kSubtileBytes, map, barrier,
                         subtile * SmemTileSw128::kColumns, run.inner, kv_head, run.outer);
         }
       }
       sync_wave();
     }
-    finish_gather<0>();
+    if constexpr (Tile::kIsWidened) defer(tile, warp_ * kWarpKeys, full);
+    if constexpr (!Shared::kHasFp8) finish_pending();
   }
 
-  // 16 fp8 values wait in one half of the 32 bytes that they will fill: the half that lets 8 lanes
-  // cover all banks.
-  static AL_DEVICE uint32_t fp8_offset(int row, int chunk, int half) {
-    return chunk / 4 * Shared::Keys::kSubtileBytes +
-           SmemTileSw128::offset(row, chunk % 4 * 2 + half);
-  }
-
-  template <int kRows, class Tile, bool kIsFp8>
-  static AL_DEVICE void start_gather(uint32_t rows, const char* address) {
-    constexpr int kPasses = kRows / kRowsPerPass, kChunks = Tile::kSubtiles * (kIsFp8 ? 4 : 8);
+  // Fills the `share`-th kRows rows. Lane l brings the address of the l-th, or null for zeros.
+  template <int kRows, class Tile>
+  AL_DEVICE void gather(Tile& tile, int share, Barrier& full, const char* address) {
+    constexpr int kPasses = kRows / kRowsPerPass, kChunks = Tile::kStoredBytes / 16;
     const int my_row = lane_id() / kLanesPerRow;
     const uint32_t valid = ballot(address != nullptr) >> my_row;
     Array<const char*, kPasses> from;  // all first, since shuffles would queue behind copies
@@ -262,59 +197,66 @@ class Sm90PrefillProducer {
     for (int pass = 0; pass < kPasses; ++pass) {
       from[pass] = shuffle(address, my_row + pass * kRowsPerPass) + part() * 16;
     }
-    const uint32_t corner = rows + (kIsFp8 ? fp8_offset(my_row, part(), part() / 4)
-                                           : SmemTileSw128::offset(my_row, part()));
+    const uint32_t corner = tile.landing(share * kRows) + SmemTileSw128::offset(my_row, part());
     AL_UNROLL
     for (int row = 0; row < kRows; row += kRowsPerPass) {
-      const uint32_t to = (corner ^ row % 8 * 16) + row * SmemTileSw128::kRowBytes;
+      const uint32_t to = (corner ^ row % 8 * 16) + row * Tile::kRowBytes;
       AL_UNROLL
       for (int chunk = 0; chunk < kChunks; chunk += kLanesPerRow) {
         if (chunk + kLanesPerRow > kChunks && chunk + part() >= kChunks) continue;
-        ptx::copy_16_async(to + chunk / (kIsFp8 ? 4 : 8) * Tile::kSubtileBytes,
+        ptx::copy_16_async(to + chunk / 8 * Tile::kSubtileBytes,
                            from[row / kRowsPerPass] + chunk * 16, valid >> row & 1);
       }
     }
+    const bool is_fenced_later = !Shared::kHasFp8 && p_.is_cp_async;
+    Barrier& barrier = is_fenced_later ? full : landed(deferred_);
+    ptx::hold_for_copies(barrier.address());
+    barrier.arrive_as_warp();
+    if (!is_fenced_later) defer(tile, share * kRows, full);
   }
 
-  // Fills the `share`-th kRows rows. Lane l brings the address of the l-th, or null for zeros.
-  template <int kRows, class Tile>
-  AL_DEVICE void gather(Tile& tile, int share, Barrier& full, const char* address, bool is_fp8) {
-    constexpr int kColumns = Tile::kSubtiles * SmemTileSw128::kColumns;
-    char* const rows = tile.bytes + share * kRows * SmemTileSw128::kRowBytes;
-    const uint32_t to = ptx::shared_address(rows);
-    is_fp8 ? start_gather<kRows, Tile, true>(to, address)
-           : start_gather<kRows, Tile, false>(to, address);
-    if (p_.is_cp_async) {
-      ptx::hold_for_copies(full.address());
-      return full.arrive_as_warp();
-    }
-    ptx::commit_copies();
-    finish_gather<1>();
-    pending_ = {&full, rows, is_fp8 ? kColumns : 0};
+  AL_DEVICE Barrier& landed(uint32_t load) const { return shared_.landed[load % 2][warp_]; }
+
+  template <class Tile>
+  AL_DEVICE void defer(Tile& tile, int first_row, Barrier& full) {
+    finish_pending();
+    pending_ = {&full, tile.address() + first_row * Tile::kRowBytes,
+                Tile::kIsWidened ? Tile::kSubtiles : 0};
+    ++deferred_;
   }
 
-  template <int kLater>
-  AL_DEVICE void finish_gather() {
+  AL_DEVICE void finish_pending() {
     if (!pending_.full) return;
-    ptx::wait_for_copies<kLater>();
-    AL_NO_UNROLL
-    for (int first_chunk = 0; first_chunk < pending_.fp8_columns / 16;
-         first_chunk += kLanesPerRow) {
-      AL_NO_UNROLL
-      for (int first = 0; first < kWarpKeys; first += kRowsPerPass) {
-        const int row = first + lane_id() / kLanesPerRow, chunk = first_chunk + part();
-        sync_wave();
-        if (chunk >= pending_.fp8_columns / 16) continue;
-        const auto half = [&](int which) {
-          return reinterpret_cast<X*>(pending_.rows + fp8_offset(row, chunk, which));
-        };
-        store_widened(half(0), half(1), *reinterpret_cast<Packed<fp8, 16>*>(half(part() / 4)),
-                      p_.k.dtype);
-      }
-    }
+    landed(deferred_ - 1).wait((deferred_ - 1) / 2 % 2);
+    if constexpr (Shared::kHasFp8) widen(pending_.rows, pending_.widened_subtiles);
     ptx::fence_async_proxy();
     pending_.full->arrive_as_warp();
     pending_.full = nullptr;
+  }
+
+  // A lane fills its own row of one subtile from 64 bytes, so any 8 lanes cover all banks. Going
+  // from left to right, it overwrites only what has been read.
+  static AL_DEVICE void widen(uint32_t rows, int subtiles) {
+    constexpr int kSideBySide = kWaveSize / kWarpKeys;
+    constexpr uint32_t kSubtileBytes = Shared::Keys::kSubtileBytes;
+    const uint32_t mine = rows + SmemTileSw128::offset(lane_id() % kWarpKeys, 0);
+    AL_NO_UNROLL
+    for (int first = 0; first < subtiles; first += kSideBySide) {
+      const int subtile = first + lane_id() / kWarpKeys;
+      const uint32_t from =
+          (mine ^ subtile % 2 * 64) + (subtiles / 2 + subtile / 2) * kSubtileBytes;
+      const uint32_t to = mine + subtile * kSubtileBytes;
+      Array<Array<uint32_t, 4>, 4> chunks;
+      AL_UNROLL
+      for (int i = 0; i < 4; ++i) chunks[i] = ptx::load_shared(from ^ i * 16);
+      if (kSideBySide > 1) sync_wave();
+      AL_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const auto low = ptx::cvt_f16x2_e4m3x2(chunks[i / 2][i % 2 * 2]);
+        const auto high = ptx::cvt_f16x2_e4m3x2(chunks[i / 2][i % 2 * 2 + 1]);
+        ptx::store_shared(to ^ i * 16, {low[0], low[1], high[0], high[1]});
+      }
+    }
   }
 
   const Sm90PrefillParams& p_;
@@ -327,7 +269,8 @@ class Sm90PrefillProducer {
   typename Mask::Range unmasked_{};
   Keys source_;
   PendingIndex entry_;  // of this lane's key in the next tile
-  Gather pending_{};
+  Pending pending_{};
+  uint32_t deferred_ = 0;  // how many loads have been pending
 };
 
 }  // namespace aiter_like

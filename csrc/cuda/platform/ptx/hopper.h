@@ -197,7 +197,26 @@ AL_DEVICE void wgmma_wait() {
   AL_WGMMA(name, by_rows, X, type, 64, AL_R32, AL_D32(0), 32, 33, 34, 35, 36, 37)  \
   AL_WGMMA(name, by_rows, X, type, 128, AL_R64, AL_D64, 64, 65, 66, 67, 68, 69)    \
   AL_WGMMA(name, by_rows, X, type, 256, AL_R128, AL_D128, 128, 129, 130, 131, 132, 133)
+// e4m3 takes 32 terms. A word of a in registers is four of them where it would be two 16-bit ones.
+// Rows in shared memory must run along the terms, and sums keep only about 14 bits.
+#define AL_WGMMA_FP8(n, d_text, i0, i1, i2, i3, i4, i5, ...)                                       \
+  AL_DEVICE void wgmma(fp8, Accumulator<n>& d, const Array<uint32_t, 4>& a, uint64_t b,            \
+                       bool add = true) {                                                          \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #i5 ", 0;"                                     \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" d_text "}, "         \
+                 "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", p, 1, 1; }"                  \
+                 : __VA_ARGS__                                                                     \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(uint32_t{add}));        \
+  }                                                                                                \
+  AL_DEVICE void wgmma(fp8, Accumulator<n>& d, uint64_t a, uint64_t b, bool add = true) {          \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #i2 ", 0;"                                     \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" d_text "}, "         \
+                 "%" #i0 ", %" #i1 ", p, 1, 1; }"                                                  \
+                 : __VA_ARGS__ : "l"(a), "l"(b), "r"(uint32_t{add}));                              \
+  }
 // clang-format on
+AL_WGMMA_FP8(64, AL_R32, 32, 33, 34, 35, 36, 37, AL_D32(0))
+AL_WGMMA_FP8(128, AL_R64, 64, 65, 66, 67, 68, 69, AL_D64)
 AL_WGMMA_WIDTHS(wgmma, 0, bf16, "bf16")
 AL_WGMMA_WIDTHS(wgmma, 0, fp16, "f16")
 AL_WGMMA_WIDTHS(wgmma_by_rows, 1, bf16, "bf16")
@@ -206,6 +225,7 @@ AL_WGMMA_NARROW(wgmma, 0, bf16, "bf16")
 AL_WGMMA_NARROW(wgmma, 0, fp16, "f16")
 AL_WGMMA_NARROW(wgmma_by_columns, 1, bf16, "bf16")
 AL_WGMMA_NARROW(wgmma_by_columns, 1, fp16, "f16")
+#undef AL_WGMMA_FP8
 #undef AL_WGMMA_NARROW
 #undef AL_WGMMA_FEW
 #undef AL_WGMMA_WIDTHS

@@ -11,6 +11,21 @@ AL_DEVICE const void* in_global_memory(const void* pointer) {
   return __cvta_global_to_generic(reinterpret_cast<size_t>(pointer));
 }
 
+AL_DEVICE Array<uint32_t, 4> load_shared(uint32_t address) {
+  Array<uint32_t, 4> r;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(address)
+               : "memory");
+  return r;
+}
+
+AL_DEVICE void store_shared(uint32_t address, const Array<uint32_t, 4>& r) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(r[0]), "r"(r[1]),
+               "r"(r[2]), "r"(r[3])
+               : "memory");
+}
+
 // Four 8 x 8 tiles of 16-bit values. Lane l names row l % 8 of tile l / 8.
 AL_DEVICE Array<uint32_t, 4> ldmatrix(uint32_t row) {
   Array<uint32_t, 4> r;

@@ -1,6 +1,6 @@
 // Hopper's tensor memory accelerator, which copies a box of a tensor to shared memory on one
-// thread's word. Elements are 16-bit, and a box's rows are 128 bytes, in the swizzle of a
-// SmemTileSw128.
+// thread's word. Elements are 16-bit, or pairs of fp8, and a box's rows are 128 bytes, in the
+// swizzle of a SmemTileSw128.
 #pragma once
 
 #include <cuda.h>

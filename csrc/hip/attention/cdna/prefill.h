@@ -59,11 +59,16 @@ struct CdnaPrefillPingPong {
    public:
     AL_DEVICE Wave(const Params& p, const Shared& shared, const CtaTile& item)
         : p_(p), shared_(shared), item_(item) {
-      const X* const query =
-          reinterpret_cast<const X*>(item.query_address(p, clamped_row(Mfma32x32::row())));
+      const char* const query = item.query_address(p, clamped_row(Mfma32x32::row()));
       AL_UNROLL
-      for (int step = 0; step < kKeySteps; ++step)
-        queries_[step] = load<8>(query + step * 16 + Mfma32x32::half() * 8);
+      for (int step = 0; step < kKeySteps; ++step) {
+        const int column = step * 16 + Mfma32x32::half() * 8;
+        queries_[step] =
+            Format::has_fp8_queries(p)
+                ? narrow<X>(
+                      from_e4m3(load<8>(reinterpret_cast<const fp8*>(query) + column), p.q.dtype))
+                : load<8>(reinterpret_cast<const X*>(query) + column);
+      }
       unmasked_ = Mask::common_range(p, item, first_row_, clamped_row(Mfma32x32::kSide - 1));
     }
 
@@ -112,8 +117,10 @@ struct CdnaPrefillPingPong {
           item_.finish_row(p_, first_row_ + Mfma32x32::row(),
                            softmax_.finish(p_.score_scale.of(kv_head), p_.value_scale.of(kv_head)),
                            Mfma32x32::half() == 0);
-      store_values<Mfma32x32>(to, kDTypeOf<X>, 0, kValueDim,
-                              bit_cast<Floats<kValueDim / 2>>(output_), factor);
+      const auto values = bit_cast<Floats<kValueDim / 2>>(output_);
+      Format::has_fp8_output(p_, item_)
+          ? store_fp8_values<Mfma32x32>(p_.output, to, 0, kValueDim, values, factor)
+          : store_values<Mfma32x32>(to, kDTypeOf<X>, 0, kValueDim, values, factor);
     }
 
    private:

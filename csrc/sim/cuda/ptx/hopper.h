@@ -4,6 +4,7 @@
 
 #include <ptx/matrix.h>
 
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -154,12 +155,49 @@ template <class X>
 float described(uint64_t descriptor, int across, int along) {
   if (descriptor >> 63) sim::fail("only the 128-byte swizzle is modelled");
   const bool is_swizzled = descriptor >> 62;
-  const int row = is_swizzled ? 64 : 8;
+  const int row = (is_swizzled ? 128 : 16) / sizeof(X);
   const auto field = [&](int shift) { return uint32_t(descriptor >> shift & 0x3FFF) << 4; };
   uint32_t address = field(0) + along / row * field(16) + across / 8 * field(32) +
-                     (across % 8 * row + along % row) * 2;
+                     (across % 8 * row + along % row) * sizeof(X);
   if (is_swizzled) address ^= address >> 3 & 0x70;
-  return sim::value_of(X{}, *reinterpret_cast<const uint16_t*>(sim::here.shared + address));
+  return sim::value_of(X{}, reinterpret_cast<const X*>(sim::here.shared + address)->bits);
+}
+
+// How Hopper adds 32 e4m3 products to a sum. Each term is cut off 13 bits below the largest
+// exponent among them, where a product's is the sum of its factors', and so is the result.
+template <int kN, class Lane>
+void accumulate_short(Lane* const* lanes, const float (&a)[16][32], const float (&b)[32][kN]) {
+  const auto masked = [](float x, uint32_t bits) {
+    return std::bit_cast<float>(std::bit_cast<uint32_t>(x) & bits);
+  };
+  const auto binade = [&](float x) { return x ? std::max(masked(x, 0x7F800000), 0x1p-6f) : 0; };
+  float b_binades[32][kN];
+  for (int i = 0; i < 32 * kN; ++i) b_binades[i / kN][i % kN] = binade(b[i / kN][i % kN]);
+  for (int m = 0; m < 16; ++m) {
+    const auto sum = [&](int n) -> float& {
+      return lanes[m % 8 * 4 + n % 8 / 2]->rows[m / 8][n / 8 * 2 + n % 2];
+    };
+    float top[kN], inverse[kN], exact[kN];
+    int steps[kN];
+    for (int n = 0; n < kN; ++n)
+      top[n] = std::max(masked(exact[n] = sum(n), 0x7F800000), 0x1p-100f);
+    for (int k = 0; k < 32; ++k) {
+      const float of_a = binade(a[m][k]);
+      for (int n = 0; n < kN; ++n) {
+        top[n] = std::max(top[n], of_a * b_binades[k][n]), exact[n] += a[m][k] * b[k][n];
+      }
+    }
+    for (int n = 0; n < kN; ++n) inverse[n] = 0x1p13f / top[n];
+    const auto in_steps = [&](float x, int n) {
+      return int(exact[n] - exact[n] == 0 ? x * inverse[n] : 0);
+    };
+    for (int n = 0; n < kN; ++n) steps[n] = in_steps(sum(n), n);
+    for (int k = 0; k < 32; ++k) {
+      for (int n = 0; n < kN; ++n) steps[n] += in_steps(a[m][k] * b[k][n], n);
+    }
+    for (int n = 0; n < kN; ++n)
+      sum(n) = std::isfinite(exact[n]) ? masked(steps[n] / inverse[n], ~0x3FFu) : exact[n];
+  }
 }
 
 // Each warp of the warpgroup computes its own 16 rows.
@@ -172,9 +210,10 @@ void warpgroup_product(Accumulator<kN>& d, const uint32_t* a_words, uint64_t a, 
   } mine{{d[0].item, d[1].item}, a_words, a, b};
   sim::wave_instruction("wgmma", mine, [](Lane* const* lanes) {
     const Lane& first = *lanes[0];
-    float left[16][16], right[16][kN];
+    constexpr int kTerms = 32 / sizeof(X);
+    float left[16][kTerms], right[kTerms][kN];
     for (int l = 0; l < 32 && first.a_words; ++l) place_left_operand<X>(left, l, lanes[l]->a_words);
-    for (int k = 0; k < 16; ++k) {
+    for (int k = 0; k < kTerms; ++k) {
       for (int m = 0; m < 16 && !first.a_words; ++m) {
         const int row = threadIdx.x / 32 % 4 * 16 + m;
         left[m][k] = kByColumns ? described<X>(first.a, k, row) : described<X>(first.a, row, k);
@@ -183,7 +222,11 @@ void warpgroup_product(Accumulator<kN>& d, const uint32_t* a_words, uint64_t a, 
         right[k][n] = kByRows ? described<X>(first.b, k, n) : described<X>(first.b, n, k);
       }
     }
-    accumulate(lanes, left, right);
+    if constexpr (kTerms == 32) {
+      accumulate_short(lanes, left, right);
+    } else {
+      accumulate(lanes, left, right);
+    }
   });
 }
 

@@ -12,6 +12,16 @@ inline uint32_t shared_address(const void* pointer) {
 
 inline const void* in_global_memory(const void* pointer) { return pointer; }
 
+inline Array<uint32_t, 4>& shared_words(uint32_t address) {
+  if (address % 16) sim::fail("16 bytes of shared memory are misaligned");
+  return *reinterpret_cast<Array<uint32_t, 4>*>(sim::here.shared + address);
+}
+
+inline Array<uint32_t, 4> load_shared(uint32_t address) { return shared_words(address); }
+inline void store_shared(uint32_t address, const Array<uint32_t, 4>& r) {
+  shared_words(address) = r;
+}
+
 struct MatrixMove {
   uint32_t row;
   Array<uint32_t, 4> words;
@@ -41,11 +51,13 @@ Array<uint32_t, 4> load_matrices(uint32_t row) {
 inline Array<uint32_t, 4> ldmatrix(uint32_t row) { return load_matrices<false>(row); }
 inline Array<uint32_t, 4> ldmatrix_transposed(uint32_t row) { return load_matrices<true>(row); }
 
-// Copies lane l's part of a 16 x 16 left operand.
-template <class X>
-void place_left_operand(float (&a)[16][16], int l, const uint32_t* words) {
-  for (int e = 0; e < 8; ++e) {
-    a[l / 4 + e / 2 % 2 * 8][e / 4 * 8 + l % 4 * 2 + e % 2] = sim::element<X>(words, e);
+// Copies lane l's part of a left operand: 16 rows of 32 bytes.
+template <class X, int kTerms>
+void place_left_operand(float (&a)[16][kTerms], int l, const uint32_t* words) {
+  constexpr int kRun = 4 / sizeof(X);
+  for (int e = 0; e < 4 * kRun; ++e) {
+    const int word = e / kRun;
+    a[l / 4 + word % 2 * 8][(word / 2 * 4 + l % 4) * kRun + e % kRun] = sim::element<X>(words, e);
   }
 }
 

@@ -1,8 +1,7 @@
 // The element format policy: what a cache's rows may hold.
 #pragma once
 
-#include "kernels/common/fp8.h"
-#include "params/attention_core.h"
+#include "kernels/attention/common/tile.h"
 
 namespace aiter_like {
 
@@ -15,6 +14,15 @@ struct Format {
 
   static AL_DEVICE bool is_fp8(DType dtype) {
     return !kHas16Bit || (kHasFp8 && aiter_like::is_fp8(dtype));
+  }
+
+  static AL_DEVICE bool has_fp8_queries(const auto& p) {
+    return (kHas & kFp8Queries) && aiter_like::is_fp8(p.q.dtype);
+  }
+
+  // Only a call with an fp8 cache may have it, and partial results are never fp8.
+  static AL_DEVICE bool has_fp8_output(const AttentionCore& p, const WorkItem& item) {
+    return kHasFp8 && aiter_like::is_fp8(p.output.out.dtype) && item.partial < 0;
   }
 
   static AL_DEVICE bool needs_rope(const auto& p) {

@@ -12,7 +12,7 @@
 
 #include "kernels/attention/common/profile.h"
 #include "kernels/attention/common/request.h"
-#include "kernels/attention/common/softmax.h"
+#include "kernels/attention/common/tile.h"
 #include "params/scaling.h"
 
 namespace aiter_like {
@@ -48,7 +48,7 @@ struct MergeSplits {
     int column = 0, head = 0;
     const float* partial_lse = nullptr;
     const bf16* partial_out = nullptr;
-    bf16* out = nullptr;  // these two are null if another lane stores them
+    char* out = nullptr;  // these two are null if another lane stores them
     float* lse = nullptr;
   };
 
@@ -91,7 +91,7 @@ struct MergeSplits {
             head,
             o.partial_lse + partial_row,
             o.partial_out + partial_row * o.width,
-            member == 0 ? o.out.at<bf16>(token, head) : nullptr,
+            member == 0 ? o.out.at(token, head) : nullptr,
             o.lse && in_row == 0 ? o.lse.at<float>(token, head) : nullptr};
   }
 
@@ -172,6 +172,7 @@ struct MergeSplits {
     if (first >= division.subwarps && blockIdx.x > 0)
       return;  // one block is enough to keep the order
     wait_for_prior_grid();
+    if (p.next_tile_counter && blockIdx.x + threadIdx.x == 0) *p.next_tile_counter = 0;
     while (first < division.subwarps) {
       const Span span;
       AL_NO_UNROLL
@@ -180,8 +181,12 @@ struct MergeSplits {
         Merge merge = merge_splits<T>(p, task, column, spread);
         join_subwarps(merge, spread, shared);
         if (!task.out || column >= p.output.width) continue;
-        store(reinterpret_cast<T*>(task.out) + column,
-              narrow<T>(merge.result(p.output.sinks, task.head)));
+        const Floats<kRun> values = merge.result(p.output.sinks, task.head);
+        if (is_fp8(p.output.out.dtype)) [[unlikely]] {
+          store(reinterpret_cast<fp8*>(task.out) + column, quantize_output(p.output, values));
+        } else {
+          store(reinterpret_cast<T*>(task.out) + column, narrow<T>(values));
+        }
         if (task.lse && column == 0) *task.lse = merge.lse();
       }
       span.end(p.profiler, Profiler::kMerge, threadIdx.x == 0);
@@ -218,7 +223,8 @@ struct MergeSplits {
   }
 
   static AL_DEVICE void run(const Params& p, Shared& shared) {
-    p.output.out.dtype == DType::kBF16 ? merge_rows<bf16>(p, shared) : merge_rows<fp16>(p, shared);
+    p.output.partial_dtype == DType::kBF16 ? merge_rows<bf16>(p, shared)
+                                           : merge_rows<fp16>(p, shared);
   }
 };
 

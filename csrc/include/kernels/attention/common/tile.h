@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention/common/softmax.h"
+#include "kernels/common/fp8.h"
 #include "params/attention_core.h"
 
 namespace aiter_like {
@@ -98,6 +99,13 @@ struct CtaTile : WorkItem {
   }
 };
 
+template <int kCount>
+AL_DEVICE Packed<fp8, kCount> quantize_output(const AttentionOutput& o,
+                                              const Floats<kCount>& values) {
+  const float factor = o.out_scale ? o.out_factor * fast_reciprocal(*o.out_scale) : o.out_factor;
+  return to_fp8(values * factor, o.out.dtype);
+}
+
 // Stores the values that a lane holds of one row, from column `first` on. They lie in runs of
 // Layout::kRun columns. `width` is a multiple of 32.
 template <class Layout, int kCount>
@@ -116,6 +124,24 @@ AL_DEVICE void store_values(void* row, DType dtype, int first, int width,
   };
   if (!row) return;
   dtype == DType::kBF16 ? store_as(bf16{}) : store_as(fp16{});
+}
+
+// The same for an fp8 output.
+template <class Layout, int kCount>
+AL_DEVICE void store_fp8_values(const AttentionOutput& o, void* row, int first, int width,
+                                const Floats<kCount>& values, float factor) {
+  struct alignas(Layout::kRun) Run {
+    uint8_t bytes[Layout::kRun];
+  };
+  if (!row) return;
+  const auto runs =
+      bit_cast<Array<Run, kCount / Layout::kRun>>(quantize_output(o, values * factor));
+  char* const mine = static_cast<char*>(row) + first + Layout::lane_column();
+  AL_UNROLL
+  for (int i = 0; i < kCount; i += Layout::kRun) {
+    if (!Layout::is_within(i, width - first)) break;
+    *reinterpret_cast<Run*>(mine + Layout::column(i)) = runs[i / Layout::kRun];
+  }
 }
 
 }  // namespace aiter_like

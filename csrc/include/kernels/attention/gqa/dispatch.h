@@ -27,7 +27,8 @@ AttentionVariant attention_variant() {
 }
 
 void launch(const AttentionParams& p, const Stream& stream) {
-  if (p.tile_counter) launch_kernel<ResetTileCounter>({1}, p.tile_counter, stream);
+  if (p.tile_counter && !p.is_counter_zero)
+    launch_kernel<ResetTileCounter>({1}, p.tile_counter, stream);
   launch_in_instance<0>(p, stream);
 }
 #endif

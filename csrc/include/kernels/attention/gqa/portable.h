@@ -238,8 +238,11 @@ struct PortableGqa {
         const auto [to, factor] = tile.finish_row(p, row(r), result, Matrix::lane_column() == 0);
         AL_UNROLL
         for (int i = 0; i < kOutputs; ++i) {
-          store_values<Matrix>(to, kDTypeOf<X>, i * Matrix::kOutputColumns, kValueDim,
-                               accumulator.output[i][r], factor);
+          const int first = i * Matrix::kOutputColumns;
+          const auto& values = accumulator.output[i][r];
+          Format::has_fp8_output(p, tile)
+              ? store_fp8_values<Matrix>(p.output, to, first, kValueDim, values, factor)
+              : store_values<Matrix>(to, kDTypeOf<X>, first, kValueDim, values, factor);
         }
       }
     }
@@ -262,6 +265,7 @@ struct PortableGqa {
 
   static AL_DEVICE Wave process(const Params& p, Shared& shared, const CtaTile& tile) {
     const bool has_fp8 = Format::is_fp8(p.k.dtype);
+    const bool has_fp8_queries = Format::has_fp8_queries(p);
     const float scale = p.score_scale.of(tile.kv_head());
     const Keys source(p, tile, tile.keys);
     const Custom custom = Mask::is_custom(p) ? Custom::find(p, tile) : Custom{};
@@ -294,7 +298,7 @@ struct PortableGqa {
         // Behind the copies, the page table's entry would arrive only after them.
         next.advance(p, shared, tile, custom);
         if (Contents{next.first}.has_keys()) entry = source.look_up(p, next.first + my_row);
-        keys.start(filling.keys, key, has_keys && has_fp8);
+        keys.start(filling.keys, key, has_keys ? has_fp8 : has_fp8_queries);
         if (has_keys) values.start(filling.values, value, has_fp8);
       }
       AL_UNROLL
@@ -303,10 +307,8 @@ struct PortableGqa {
       sync_wave();
       if (now.first == Contents::kNothing) continue;
 
-      if (has_fp8 && now.has_keys()) {
-        keys.widen_fp8(stage.keys, p.k.dtype);
-        values.widen_fp8(stage.values, p.k.dtype);
-      }
+      if (now.has_keys() ? has_fp8 : has_fp8_queries) keys.widen_fp8(stage.keys, p.k.dtype);
+      if (now.has_keys() && has_fp8) values.widen_fp8(stage.values, p.k.dtype);
       Threads::sync();
       if (Format::needs_rope(p)) rotate(p, shared, tile, stage, now);
       // With an `else` between these, clang copies the queries out and back in every turn.
