@@ -194,8 +194,9 @@ struct Sm90Prefill {
       ptx::sync_named(kFirstOwnBarrier + index_, kWarpgroup);
     }
 
+    // Under a scale of 0, a hidden key's -inf would become NaN. Scores vanish under 2^-90 too.
     AL_DEVICE float scale_log2(int r) const {
-      return kConvertsQueries ? scale_log2_ * unscale_[r] : scale_log2_;
+      return kConvertsQueries ? fmaxf(scale_log2_ * unscale_[r], 0x1p-90f) : scale_log2_;
     }
 
     // Also for the values and queries that have been waited for.
