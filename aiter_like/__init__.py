@@ -4,7 +4,7 @@ The names in `__all__`, `aiter_like.compat` and the command line are public. The
 """
 
 from aiter_like.jit.decorator import compile_ops
-from aiter_like.jit.loader import synchronize
+from aiter_like.jit.faults import synchronize
 from aiter_like.ops.attention.gqa import AttentionRope, paged_attention, ragged_attention
 from aiter_like.ops.attention.indexer import indexer_scores
 from aiter_like.ops.attention.merge import merge_attention, merge_attention_across_ranks

@@ -29,13 +29,6 @@ _library = torch.library.Library("aiter_like", "DEF")
 
 Pairs = Sequence[tuple[str, str]]
 
-_ADD_IN_PLACE = [(a, b) for a in ("out", "residual_out") for b in ("input", "residual_in")]
-_IN_PLACE: dict[str, Pairs] = {"add_rmsnorm": _ADD_IN_PLACE, "rmsnorm_dynamic_quant": _ADD_IN_PLACE}
-_MAY_OVERLAP: dict[str, Pairs] = {
-    "fused_qk_norm_rope_group_quant_concat_and_cache_mla": [("k_pe_cache", "kv_cache")],
-    "moe_a2a_sanitize_expert_ids": [("expert_ids", "workspace")],
-}
-
 
 def compile_ops(
     family: str,
@@ -84,15 +77,14 @@ def compile_ops(
             raise TypeError(f"compile_ops: {op} must take a Tensor and be annotated `-> None`")
         natives: dict[object, Callable[..., None]] = {}  # by device
         count = len(names)
-        same, free = _IN_PLACE.get(op, in_place), _MAY_OVERLAP.get(op, may_overlap)
-        if unknown := set(mutates).union(*same, *free).difference(names):
+        if unknown := set(mutates).union(*in_place, *may_overlap).difference(names):
             raise ValueError(f"compile_ops: {op} has no parameter {min(unknown)!r}")
         written = [names.index(name) for name in mutates]
 
         def native_for(device: torch.device) -> Callable[..., None]:
             module = load(Recipe(family, target_for(device), tuple(defines), root))
             native = module.bind(
-                function or stub.__name__.lstrip("_"), op, names, mutates, same, free
+                function or stub.__name__.lstrip("_"), op, names, mutates, in_place, may_overlap
             )
             if device.type == "cuda":
                 faults.gpus.add(device)

@@ -11,7 +11,6 @@ from aiter_like import _env
 from aiter_like.jit import faults
 from aiter_like.jit.build import build
 from aiter_like.jit.catalog import find_built
-from aiter_like.jit.faults import synchronize as synchronize
 from aiter_like.jit.gradients import record_writes
 from aiter_like.jit.recipe import Recipe
 from aiter_like.jit.toolchain import BuildError, Toolchain

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "host/numbers.h"
+#include "host/overlap.h"
 #include "host/paged.h"
 
 namespace aiter_like {
@@ -65,6 +66,13 @@ void fused_qk_norm_rope_group_quant_concat_and_cache_mla(
         .dtype({x})
         .dense_rows(kRopeChunk)
         .writable();
+    TensorView spare = kv_cache;
+    if (is_nope_first) spare.data += latent_dim * kv_cache.item_bytes;
+    spare.shape[3] = rope_dim;
+    check(*k_pe_cache)
+        .require(is_same_view(*k_pe_cache, spare) || !overlap(*k_pe_cache, kv_cache),
+                 "not overlap kv_cache unless it is the spare ", rope_dim.size,
+                 " columns of a 16-bit one, but they share memory");
   }
 
   const PagedSlots paged = paged_slots(call, slot_mapping, kv_cache);

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from aiter_like.cases.cache import fused_arguments
 
 import aiter_like
 from aiter_like.compat.aiter.ops.rmsnorm import add_rmsnorm
@@ -78,6 +79,16 @@ def test_a_norm_may_write_its_input(randn, op):
     x, weights = randn(3, 64), randn(2 if op == "layernorm" else 1, 64)
     expected = getattr(aiter_like, op)(x, *weights)
     assert_same_bits(getattr(aiter_like, op)(x, *weights, out=x), expected)
+
+
+def test_the_rotary_key_may_take_only_the_spare_part_of_a_cache(device):
+    a = fused_arguments(device, cache_dtype=None)
+    a["k_pe_cache"] = a["kv_cache"][..., :64]
+    fused = aiter_like.fused_qk_norm_rope_group_quant_concat_and_cache_mla
+    with refused("k_pe_cache", "kv_cache"):
+        fused(**a)
+    fused(**{**a, "is_nope_first": False})
+    assert_same_bits(a["k_pe_cache"].flatten(0, 1)[a["slot_mapping"]], a["k_pe"])
 
 
 def test_a_stub_that_names_no_parameter_is_refused():

@@ -8,7 +8,11 @@ from aiter_like.ops.checks import require_tensors
 from aiter_like.ops.kv_cache.formats import MLACacheLayout, cache_fields, require_readable_pages
 
 
-@compile_ops("cache", mutates=("q_pe", "k_pe", "kv_cache", "q_out", "k_pe_cache"))
+@compile_ops(
+    "cache",
+    mutates=("q_pe", "k_pe", "kv_cache", "q_out", "k_pe_cache"),
+    may_overlap=[("k_pe_cache", "kv_cache")],
+)
 def _fused_qk_norm_rope_group_quant_concat_and_cache_mla(
     q_nope: Tensor,
     q_pe: Tensor,

@@ -50,7 +50,7 @@ def _moe_a2a_combine(
 ) -> None: ...
 
 
-@compile_ops("moe", mutates=("routes", "expert_ids"))
+@compile_ops("moe", mutates=("routes", "expert_ids"), may_overlap=[("expert_ids", "workspace")])
 def _moe_a2a_sanitize_expert_ids(
     expert_ids: Tensor,
     workspace: list[Tensor],

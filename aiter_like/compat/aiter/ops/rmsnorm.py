@@ -20,15 +20,17 @@ __all__ = [
     "rmsnorm_quant",
 ]
 
+_IN_PLACE = [(a, b) for a in ("out", "residual_out") for b in ("input", "residual_in")]
 
-@compile_ops("norm", mutates=("out", "residual_out"))
+
+@compile_ops("norm", mutates=("out", "residual_out"), in_place=_IN_PLACE)
 def _add_rmsnorm(
     input: Tensor, residual_in: Tensor, weight: Tensor, out: Tensor, residual_out: Tensor,
     epsilon: float, gemma_norm: bool,
 ) -> None: ...  # fmt: skip
 
 
-@compile_ops("norm", mutates=("out", "residual_out", "scale"))
+@compile_ops("norm", mutates=("out", "residual_out", "scale"), in_place=_IN_PLACE)
 def _rmsnorm_dynamic_quant(
     input: Tensor, residual_in: Tensor | None, weight: Tensor, out: Tensor,
     residual_out: Tensor | None, scale: Tensor, epsilon: float, group_size: int,
