@@ -111,8 +111,8 @@ def paged_attention(
 
     q: [tokens, heads, head_dim] in bf16, fp16 or e4m3. head_dim and value_dim are both 64, 128 or
         256, or they are 192 and 128. Head h reads KV head `h // (heads // kv_heads)`.
-    k_cache, v_cache: [pages, page_size, kv_heads, head_dim or value_dim], both in q's dtype or, with
-        16-bit queries, both in one e4m3 dtype. For an HND cache pass `cache.transpose(1, 2)`.
+    k_cache, v_cache: [pages, page_size, kv_heads, head_dim or value_dim], both in q's dtype or,
+        with 16-bit queries, both in one e4m3 dtype. For an HND cache pass `cache.transpose(1, 2)`.
     page_table: [batch, max_pages]; or flat, with `kv_indptr` [batch + 1] marking each request's
         pages. The keys of a negative page are skipped.
     kv_lens: [batch], in keys, each up to 2^24.
