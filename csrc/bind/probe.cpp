@@ -9,10 +9,10 @@ void run_instruction(const Call& call, int64_t instruction, const TensorView& op
                      const TensorView& results) {
   call.require(instruction >= 0 && instruction < int(Instruction::kCount),
                "there is no instruction ", instruction);
-  check(operands).shape({any("lanes"), 3, 4}).dtype({DType::kI32}).contiguous();
+  check(operands).shape({any("lanes"), 48}).dtype({DType::kI32}).contiguous();
   const Dim lanes("lanes", operands.size(0));
   check(operands).require(lanes % 64 == 0, "have a multiple of 64 lanes, got ", lanes.size);
-  check(results).shape({lanes, 8}).dtype({DType::kI32}).contiguous();
+  check(results).shape({lanes, 32}).dtype({DType::kI32}).contiguous();
   launch(
       ProbeParams{operands.as<uint32_t>(), results.as<uint32_t>(), lanes, Instruction(instruction)},
       call.stream());

@@ -6,6 +6,7 @@ CI runs these in the simulator, so one that fails on a GPU shows where the model
 from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -22,7 +23,8 @@ class Instruction(IntEnum):  # as in csrc/include/params/probe.h
     PACK_16, UNPACK_FP16, PACK_FP8, UNPACK_FP8 = range(5, 9)
     MATRIX_BF16, MATRIX_FP16, WIDE_MATRIX_BF16, WIDE_MATRIX_FP16 = range(9, 13)
     PERMUTE_BYTES, LOAD_MATRICES, LARGE_MATRIX_BF16, LARGE_MATRIX_FP16 = range(13, 17)
-    FP8_TO_FP16, FP8_TO_BF16 = range(17, 19)
+    FP8_TO_FP16, FP8_TO_BF16, MATRIX_FP8, LARGE_MATRIX_FP8 = range(17, 21)
+    WIDE_MATRIX_FP8, LARGE_WIDE_MATRIX_FP8, WGMMA_FP8, WGMMA_FP8_FROM_SHARED = range(21, 25)
 
 
 @compile_ops("probe", mutates=("results",))
@@ -65,24 +67,24 @@ class Probes:
         self.wave_start = self.lanes - self.lane
 
     def run(self, instruction: Instruction, dtype: torch.dtype, **registers: Tensor) -> Tensor:
-        """Registers a, b and c are each [lanes, up to 16 bytes]. Returns 32 bytes for each lane."""
+        """A lane has up to 32 bytes of a and of b, and 128 of c. It returns 128."""
         lanes = len(next(iter(registers.values())))
-        operands = torch.zeros(lanes, 3, 16, dtype=torch.uint8)
+        operands = torch.zeros(lanes, 192, dtype=torch.uint8)
         for name, values in registers.items():
-            data = values.contiguous().view(torch.uint8)
-            operands[:, "abc".index(name), : data.shape[1]] = data
-        results = torch.zeros(lanes, 8, dtype=torch.int32, device=self.device)
+            data, start = values.contiguous().view(torch.uint8), 32 * "abc".index(name)
+            operands[:, start : start + data.shape[1]] = data
+        results = torch.zeros(lanes, 32, dtype=torch.int32, device=self.device)
         run_instruction(instruction, operands.view(torch.int32).to(self.device), results)
         return results.cpu().view(dtype)
 
     def follows(self, check: Callable[[streams.Copy, Tensor], None]) -> None:
-        results = torch.zeros(64, 8, dtype=torch.int32, device=self.device)
+        results = torch.zeros(64, 32, dtype=torch.int32, device=self.device)
 
         def copy(operands: Tensor) -> Tensor:
             run_instruction(Instruction.UNIFORM, operands, results)
             return results[:, 0]
 
-        check(copy, results.new_zeros(64, 3, 4))
+        check(copy, results.new_zeros(64, 48))
 
     def shuffle_xor(self, bit: int) -> None:
         found = self.run(Instruction.SHUFFLE_XOR, torch.int32, a=self.lanes)
@@ -132,28 +134,21 @@ class Probes:
         scales = (mantissas[:, None] * powers).repeat_interleave(16)[:, None]
         codes = torch.arange(256).to(torch.uint8).view(16, 16).repeat(len(scales) // 16, 1)
         found = self.run(Instruction.FP8_TO_BF16, torch.bfloat16, a=codes, c=scales)
-        _expect(found, (codes.view(dtype).float() * scales).bfloat16(), given=scales)
+        _expect(found[:, :16], (codes.view(dtype).float() * scales).bfloat16(), given=scales)
 
     def permute_bytes(self) -> None:
         data, selectors = _random(torch.uint8), _random(torch.uint8) % 8
         found = self.run(Instruction.PERMUTE_BYTES, torch.uint8, a=data, b=selectors)
         _expect(found[:, :4], data.gather(1, selectors[:, :4].long()))
 
-    def mfma(self, instruction: Instruction, dtype: torch.dtype, depth: int) -> None:
-        a, b, c = _small_integers(16, depth, 16)
-        across, quarter = self.lane % 16, self.lane // 16
-        k, rows = depth // 4 * quarter + torch.arange(depth // 4), 4 * quarter + torch.arange(4)
+    def mfma(self, instruction: Instruction, dtype: torch.dtype, side: int, depth: int) -> None:
+        a, b, c = _small_integers(side, depth, side)
+        across, part, terms = self.lane % side, self.lane // side, side * depth // 64
+        r = torch.arange(side * side // 64)
+        k, rows = terms * part + torch.arange(terms), r // 4 * 8 + 4 * part + r % 4
         registers = {"a": a[across, k].to(dtype), "b": b[k, across].to(dtype), "c": c[rows, across]}
         found = self.run(instruction, torch.float32, **registers)
-        _expect(found[:, :4], (a @ b + c)[rows, across])
-
-    def large_mfma(self, instruction: Instruction, dtype: torch.dtype) -> None:
-        a, b, c = _small_integers(32, 16, 32)
-        across, half, r = self.lane % 32, self.lane // 32, torch.arange(16)
-        k, rows = 8 * half + torch.arange(8), r // 4 * 8 + 4 * half + r % 4
-        registers = {"a": a[across, k].to(dtype), "b": b[k, across].to(dtype)}
-        found = self.run(instruction, torch.float16, **registers, c=c[rows, across].to(torch.int8))
-        _expect(found, (a @ b + c)[rows, across])
+        _expect(found[:, : len(r)], (a @ b + c)[rows, across])
 
     def read_transposed(self) -> None:
         squares = torch.randperm(256).to(torch.int16).view(4, 4, 16)  # one for each 16 lanes
@@ -161,22 +156,47 @@ class Probes:
         _expect(found[:, :4], squares.transpose(1, 2).reshape(64, 4))
 
     def mma(self, instruction: Instruction, dtype: torch.dtype) -> None:
-        a, b, c = _small_integers(16, 16, 8)
-        group, e = self.lane // 4, torch.arange(8)
-        rows, pair = group + e // 2 % 2 * 8, self.lane % 4 * 2 + e % 2
+        a, b, c = _small_integers(16, 32 // dtype.itemsize, 8)
+        group, e = self.lane // 4, torch.arange(4)
+        rows, columns = group + e // 2 * 8, self.lane % 4 * 2 + e % 2
         registers = {
-            "a": a[rows, pair + e // 4 * 8].to(dtype),
-            "b": b[(pair + e // 2 * 8)[:, :4], group].to(dtype),
-            "c": c[rows, pair][:, :4],
+            "a": _words(a.to(dtype))[group + e % 2 * 8, self.lane % 4 + e // 2 * 4],
+            "b": _words(b.T.to(dtype))[group, self.lane % 4 + e[:2] * 4],
+            "c": c[rows, columns],
         }
         found = self.run(instruction, torch.float32, **registers)
-        _expect(found[:, :4], (a @ b + c)[rows, pair][:, :4])
+        _expect(found[:, :4], (a @ b + c)[rows, columns])
+
+    def wgmma(self, instruction: Instruction, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+        """a b + c for 64 rows, 32 terms of e4m3 and 64 columns."""
+        lane, e, i = torch.arange(128)[:, None], torch.arange(4), torch.arange(32)
+        row = lane // 32 * 16 + lane % 32 // 4
+        sums = row + i // 16 * 8, i % 16 // 2 * 8 + lane % 4 * 2 + i % 2
+        left, right = (_words(x.to(torch.float8_e4m3fn)) for x in (a, b.T))
+        if instruction == Instruction.WGMMA_FP8:
+            left = left[row + e % 2 * 8, lane % 4 + e // 2 * 4]
+        registers = {"a": left.view(128, 4), "b": right.view(128, 4), "c": c[sums]}
+        return torch.empty_like(c).index_put(sums, self.run(instruction, c.dtype, **registers))
+
+    def wgmma_layout(self, instruction: Instruction) -> None:
+        a, b, c = _small_integers(64, 32, 64)
+        _expect(self.wgmma(instruction, a, b, c), a @ b + c)
+
+    def wgmma_truncation(self) -> None:
+        """Any codes but NaN, from subnormals alone to the whole range, among few or many zeros."""
+        for codes, density in product((8, 24, 127), (1.0, 0.25)):
+            signs = torch.randint(2, (2, 64, 32)) << 7
+            drawn = torch.randint(codes, signs.shape) * (torch.rand(signs.shape) < density) | signs
+            a, b = drawn.to(torch.uint8).view(torch.float8_e4m3fn).float()
+            size = (a @ b.T).std() * torch.randint(-12, 13, (64, 64)).exp2()
+            c = torch.randn(64, 64) * size * torch.randint(2, (64, 64))
+            _expect(self.wgmma(Instruction.WGMMA_FP8, a, b.T, c), _short_sums(a, b.T, c))
 
     def load_matrices(self) -> None:
         rows, e = _random(torch.int16), torch.arange(8)
         tile, group, pair = self.wave_start + e // 2 * 8, self.lane // 4, self.lane % 4 * 2 + e % 2
         expected = torch.cat([rows[tile + group, pair], rows[tile + pair, group]], 1)
-        _expect(self.run(Instruction.LOAD_MATRICES, torch.int16, a=rows), expected)
+        _expect(self.run(Instruction.LOAD_MATRICES, torch.int16, a=rows)[:, :16], expected)
 
 
 _APPROXIMATED = (torch.rsqrt, torch.reciprocal, torch.exp2, torch.log2)
@@ -189,6 +209,46 @@ _MANTISSAS = (
 def _small_integers(m: int, k: int, n: int) -> list[Tensor]:
     """A, B and C whose A B + C is exact in any order."""
     return [torch.randint(-8, 9, shape).float() for shape in ((m, k), (k, n), (m, n))]
+
+
+def _words(rows: Tensor) -> Tensor:
+    return rows.contiguous().view(torch.int32)
+
+
+def _short_sums(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """a b + c as Hopper's fp8 wgmma adds it up. Each term is truncated 13 bits below the largest
+    exponent among them, where a product's is the sum of its factors'. So is the sum below its own.
+    """
+
+    def exponent(x: Tensor, least: int = -126) -> Tensor:
+        return (x.frexp().exponent - 1).clamp(min=least).double().masked_fill(x == 0, -300)
+
+    def truncated(x: Tensor, exponents: Tensor) -> Tensor:
+        step = (exponents - 13).exp2()
+        return (x / step).trunc() * step
+
+    a, b, c = a[:, None].double(), b.T.double(), c[..., None].double()
+    top = torch.cat([exponent(a, -6) + exponent(b, -6), exponent(c)], 2).amax(2, keepdim=True)
+    total = truncated(torch.cat([a * b, c], 2), top).sum(2)
+    return truncated(total, exponent(total))
+
+
+def _fp8_matrix_checks(p: Probes, fp8: torch.dtype) -> Checks:
+    if p.target.vendor == "hip":
+        shapes = [(Instruction.MATRIX_FP8, 16, 32), (Instruction.LARGE_MATRIX_FP8, 32, 16)]
+        if p.target.arch == "gfx950":
+            shapes += [(Instruction.WIDE_MATRIX_FP8, 16, 128)]
+            shapes += [(Instruction.LARGE_WIDE_MATRIX_FP8, 32, 64)]
+        for instruction, side, depth in shapes:
+            check = partial(p.mfma, instruction, fp8, side, depth)
+            yield f"MFMA {side}x{side}x{depth} fp8 lane layout", check
+        return
+    yield "mma.m16n8k32 fp8 lane layout", partial(p.mma, Instruction.MATRIX_FP8, fp8)
+    if "sm90" in p.target.folders:
+        yield "fp8 wgmma lane layout", partial(p.wgmma_layout, Instruction.WGMMA_FP8)
+        shared = Instruction.WGMMA_FP8_FROM_SHARED
+        yield "fp8 wgmma reads both operands from swizzled tiles", partial(p.wgmma_layout, shared)
+        yield "fp8 wgmma truncates its terms and its sum to 14 bits", p.wgmma_truncation
 
 
 def checks(device: torch.device) -> Checks:
@@ -215,17 +275,18 @@ def checks(device: torch.device) -> Checks:
             yield "fp8 times a power of two is exact", partial(scales, torch.tensor([1.0, -1, 0]))
             yield "scaled fp8 rounds to the nearest even bf16", partial(scales, _MANTISSAS)
         yield f"fp8 is written as {fp8}, to nearest even", partial(p.pack_fp8, fp8)
+        yield from _fp8_matrix_checks(p, fp8)
     for dtype, name in ((torch.bfloat16, "BF16"), (torch.float16, "FP16")):
         narrow, wide = Instruction[f"MATRIX_{name}"], Instruction[f"WIDE_MATRIX_{name}"]
         yield f"{name.lower()} rounds to nearest even", partial(p.pack_16, dtype)
         if not is_amd:
             yield f"mma.m16n8k16 {name.lower()} lane layout", partial(p.mma, narrow, dtype)
             continue
-        yield f"MFMA 16x16x16 {name.lower()} lane layout", partial(p.mfma, narrow, dtype, 16)
+        yield f"MFMA 16x16x16 {name.lower()} lane layout", partial(p.mfma, narrow, dtype, 16, 16)
         if arch == "gfx950":
-            yield f"MFMA 16x16x32 {name.lower()} lane layout", partial(p.mfma, wide, dtype, 32)
+            yield f"MFMA 16x16x32 {name.lower()} lane layout", partial(p.mfma, wide, dtype, 16, 32)
         large = Instruction[f"LARGE_MATRIX_{name}"]
-        yield f"MFMA 32x32 {name.lower()} lane layout", partial(p.large_mfma, large, dtype)
+        yield f"MFMA 32x32 {name.lower()} lane layout", partial(p.mfma, large, dtype, 32, 16)
     if arch == "gfx950":
         yield "ds_read_b64_tr_b16 turns 4 rows of 16 into columns", p.read_transposed
     if is_amd:

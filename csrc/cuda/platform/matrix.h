@@ -71,12 +71,15 @@ struct Fp16Range {
   }
 };
 
+// From sm89 on, X may be fp8, for the scores alone.
 template <class X>
 struct WaveMatrix : AccumulatorLayout {
   static constexpr int kKeys = 32, kLaneKeys = 8;
-  static constexpr int kStep = 32;  // columns of a query that one `Query` holds
+  static constexpr int kTerms = 16 / sizeof(X);  // that a lane reads at once
+  static constexpr int kStep = 4 * kTerms;       // columns of a query that one `Query` holds
   static constexpr int kOutputColumns = 128;
-  static constexpr int kPadding = 8;  // after a row: an odd number of 16 bytes spreads over banks
+  static constexpr int kPadding =
+      kTerms;  // after a row: an odd number of 16 bytes spreads over banks
   static constexpr int kValuePadding = kPadding;
 
   using Query = Array<Array<uint32_t, 4>, 2>;
@@ -84,21 +87,21 @@ struct WaveMatrix : AccumulatorLayout {
   using Scores = Array<Floats<kLaneKeys>, kLaneRows>;
   using Output = Array<Floats<kOutputColumns / 4>, kLaneRows>;
 
-  // This lane's row address for loading 16 x 16 values.
+  // This lane's row address for loading 16 rows of 32 bytes.
   template <int kPitch>
   static AL_DEVICE uint32_t tile16_address(const X* corner) {
-    return ptx::shared_address(corner + lane_id() % 16 * kPitch + lane_id() / 16 * 8);
+    return ptx::shared_address(corner + lane_id() % 16 * kPitch + lane_id() / 16 * kTerms);
   }
 
   template <int kPitch>
   static AL_DEVICE Query load_query(const X* rows) {
     return {ptx::ldmatrix(tile16_address<kPitch>(rows)),
-            ptx::ldmatrix(tile16_address<kPitch>(rows + 16))};
+            ptx::ldmatrix(tile16_address<kPitch>(rows + 2 * kTerms))};
   }
 
   template <int kPitch>
   static AL_DEVICE void add_scores(Scores& scores, const Query& query, const X* keys) {
-    const X* const mine = keys + lane_id() % 8 * kPitch + lane_id() / 8 * 8;
+    const X* const mine = keys + lane_id() % 8 * kPitch + lane_id() / 8 * kTerms;
     AL_UNROLL
     for (int n = 0; n < kKeys / 8; ++n) {
       const auto k = ptx::ldmatrix(ptx::shared_address(mine + n * 8 * kPitch));
@@ -112,12 +115,12 @@ struct WaveMatrix : AccumulatorLayout {
   static AL_DEVICE int sharer() { return lane_id() % 4; }
   static AL_DEVICE int lane_of_sharer(int i) { return lane_id() / 4 * 4 + i; }
 
-  // `add_scores` for rows in registers. `keys` starts at the 8 columns that this lane holds.
+  // `add_scores` for rows in registers. `keys` starts at the columns that this lane holds.
   template <int kPitch>
-  static AL_DEVICE void add_dots(Scores& scores, const Packed<X, 8>* rows, const X* keys) {
+  static AL_DEVICE void add_dots(Scores& scores, const Packed<X, kTerms>* rows, const X* keys) {
     AL_UNROLL
     for (int n = 0; n < kKeys / 8; ++n) {
-      const Packed<X, 8> k = load<8>(keys + (n * 8 + lane_id() / 4) * kPitch);
+      const auto k = load<kTerms>(keys + (n * 8 + lane_id() / 4) * kPitch);
       AL_UNROLL
       for (int w = 0; w < 4; w += 2) {
         ptx::mma(X{}, &scores[0][2 * n], &scores[1][2 * n],

@@ -18,24 +18,24 @@ constexpr int group_of(int lane) {
 }
 
 // The most lanes of a group that want the same banks, if each reads 16 bytes at its `offset` among
-// 16-bit elements. 1 is no conflict.
-template <class Offset>
+// elements of X. 1 is no conflict.
+template <class X = uint16_t, class Offset>
 constexpr int ways(Offset offset) {
   int lanes[8][kChunks] = {}, most = 0;
   for (int lane = 0; lane < kWaveSize; ++lane) {
-    most = std::max(most, ++lanes[group_of(lane)][offset(lane) / 8 % kChunks]);
+    most = std::max(most, ++lanes[group_of(lane)][offset(lane) * sizeof(X) / 16 % kChunks]);
   }
   return most;
 }
 
 // The same for writes of kBytes, and for reads of 8. Those are served to as many neighbouring lanes
 // as fill a row of banks, which for a write is always 128 bytes.
-template <int kBytes, int kRowBytes = 128, class Offset>
+template <int kBytes, int kRowBytes = 128, class X = uint16_t, class Offset>
 constexpr int ways_in_order(Offset offset) {
   constexpr int kGroup = kRowBytes / kBytes;
   int lanes[kWaveSize / kGroup][kGroup] = {}, most = 0;
   for (int lane = 0; lane < kWaveSize; ++lane) {
-    most = std::max(most, ++lanes[lane / kGroup][offset(lane) * 2 / kBytes % kGroup]);
+    most = std::max(most, ++lanes[lane / kGroup][offset(lane) * sizeof(X) / kBytes % kGroup]);
   }
   return most;
 }

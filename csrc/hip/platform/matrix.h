@@ -19,14 +19,22 @@ AL_DEVICE Packed<fp16, 4> native_e4m3_to_fp16(uint32_t codes) {
   return {amdgcn::e4m3_pair_to_fp16<false>(codes), amdgcn::e4m3_pair_to_fp16<true>(codes)};
 }
 
-// c += a b, for 8 terms in each lane. Which lane holds which term is free, so long as a and b
+// A lane's terms in the quickest MFMA for X.
+template <class X>
+constexpr int kMfmaTerms = (AL_ARCH != 950   ? 8
+                            : sizeof(X) == 1 ? 32
+                                             : 16) /
+                           sizeof(X);
+
+// c += a b, for kTerms terms in each lane. Which lane holds which term is free, so long as a and b
 // agree.
-template <class X, int kSums>
-AL_DEVICE Floats<kSums> multiply(const Packed<X, 8>& a, const Packed<X, 8>& b, Floats<kSums> c) {
-  constexpr int kWords = AL_ARCH == 950 ? 4 : 2;
-  using Operands = Array<Array<uint32_t, kWords>, 4 / kWords>;
+template <class X, int kTerms, int kSums>
+AL_DEVICE Floats<kSums> multiply(const Packed<X, kTerms>& a, const Packed<X, kTerms>& b,
+                                 Floats<kSums> c) {
+  constexpr int kAtOnce = kTerms % kMfmaTerms<X> == 0 ? kMfmaTerms<X> : 8 / sizeof(X);
+  using Operands = Array<Array<uint32_t, Packed<X, kAtOnce>::kWords>, kTerms / kAtOnce>;
   AL_UNROLL
-  for (int i = 0; i < 4 / kWords; ++i) {
+  for (int i = 0; i < kTerms / kAtOnce; ++i) {
     c = amdgcn::mfma(X{}, bit_cast<Operands>(a)[i], bit_cast<Operands>(b)[i], c);
   }
   return c;
@@ -56,6 +64,8 @@ AL_DEVICE Packed<X, 8> column_of(const Array<Packed<X, kRun>, 8>& rows, int t) {
   return column;
 }
 
+// X may be the GPU's own fp8, for the scores alone.
+//
 // With kAhead above 1, that many operands are kept on their way from LDS. Otherwise the order is
 // clang's, which in a large kernel has each MFMA wait for its own read.
 template <class X, int kAhead = 1>
@@ -63,12 +73,14 @@ struct WaveMatrix {
   static constexpr int kReadsAhead = kAhead;
   static constexpr int kRows = 16, kLaneRows = 1, kRun = AL_ARCH == 950 ? 4 : 8;
   static constexpr int kKeys = 32, kLaneKeys = 8;
-  static constexpr int kStep = 32;  // columns of a query that one `Query` holds
+  static constexpr int kTerms = 16 / sizeof(X);  // that a lane reads at once
+  static constexpr int kStep = 4 * kTerms;       // columns of a query that one `Query` holds
   static constexpr int kOutputColumns = 128;
-  static constexpr int kPadding = 16;  // after a row of a multiple of 32, to spread rows over banks
+  static constexpr int kPadding =
+      2 * kTerms;  // after a row of whole steps, to spread rows over banks
   static constexpr int kValuePadding = kPadding;
 
-  using Query = Packed<X, 8>;
+  using Query = Packed<X, kTerms>;
   using Probs = Packed<X, 8>;
   using Scores = Array<Floats<kLaneKeys>, kLaneRows>;
   using Output = Array<Floats<kOutputColumns / 4>, kLaneRows>;
@@ -101,12 +113,12 @@ struct WaveMatrix {
 
   template <int kPitch>
   static AL_DEVICE Query load_query(const X* rows) {
-    return load<8>(rows + lane_id() % 16 * kPitch + quarter() * 8);
+    return load<kTerms>(rows + lane_id() % 16 * kPitch + quarter() * kTerms);
   }
 
   template <int kCount, class Read, class Use>
   static AL_DEVICE void for_operands(Read read, Use use) {
-    Array<Packed<X, 8>, kCount> operands;
+    Array<decltype(read(0)), kCount> operands;
     AL_UNROLL
     for (int i = 0; i < kCount + kAhead; ++i) {
       if (i >= kAhead) use(i - kAhead, operands[i - kAhead]);
@@ -117,21 +129,22 @@ struct WaveMatrix {
 
   template <int kPitch>
   static AL_DEVICE void add_scores(Scores& scores, const Query& query, const X* keys) {
-    static_assert(banks::ways([](int l) { return key_read_by(l) * kPitch + l / 16 * 8; }) == 1);
-    const X* const mine = keys + quarter() * 8 + key_read_by(lane_id()) * kPitch;
+    static_assert(banks::ways<X>([](int l) { return key_read_by(l) * kPitch + l / 16 * kTerms; }) ==
+                  1);
+    const X* const mine = keys + quarter() * kTerms + key_read_by(lane_id()) * kPitch;
     auto halves = bit_cast<Array<Floats<4>, 2>>(scores);
-    halves[0] = multiply(load<8>(mine), query, halves[0]);
-    halves[1] = multiply(load<8>(mine + 16 * kPitch), query, halves[1]);
+    halves[0] = multiply(load<kTerms>(mine), query, halves[0]);
+    halves[1] = multiply(load<kTerms>(mine + 16 * kPitch), query, halves[1]);
     scores = bit_cast<Scores>(halves);
   }
 
   // `add_scores` for kCount queries, whose columns are kApart steps apart.
   template <int kPitch, int kCount, int kApart>
   static AL_DEVICE void add_many_scores(Scores& scores, const Query* queries, const X* keys) {
-    const X* const mine = keys + key_read_by(lane_id()) * kPitch + quarter() * 8;
+    const X* const mine = keys + key_read_by(lane_id()) * kPitch + quarter() * kTerms;
     auto halves = bit_cast<Array<Floats<4>, 2>>(scores);
     for_operands<2 * kCount>(
-        [&](int i) { return load<8>(mine + i % 2 * 16 * kPitch + i / 2 * kApart * kStep); },
+        [&](int i) { return load<kTerms>(mine + i % 2 * 16 * kPitch + i / 2 * kApart * kStep); },
         [&](int i, const auto& k) { halves[i % 2] = multiply(k, queries[i / 2], halves[i % 2]); });
     scores = bit_cast<Scores>(halves);
   }

@@ -9,10 +9,11 @@ namespace aiter_like {
 template <class X, int kColumns = 128>
 struct WaveMatrix32 : Mfma32x32 {
   static constexpr int kRows = kSide, kLaneRows = 1, kKeys = kSide, kLaneKeys = kLaneValues;
-  static constexpr int kStep = 16, kOutputColumns = kColumns, kTiles = kColumns / kSide;
-  static constexpr int kPadding = 8, kValuePadding = 32;
+  static constexpr int kTerms = sizeof(X) == 1 ? 32 : 8;  // of a step, in each lane
+  static constexpr int kStep = 2 * kTerms, kOutputColumns = kColumns, kTiles = kColumns / kSide;
+  static constexpr int kPadding = 16 / sizeof(X), kValuePadding = 32;
 
-  using Query = Packed<X, 8>;
+  using Query = Packed<X, kTerms>;
   using Probs = Array<Packed<X, 8>, 2>;
   using Scores = Array<Floats<kLaneKeys>, kLaneRows>;
   using Output = Array<Floats<kTiles * kLaneValues>, kLaneRows>;
@@ -26,19 +27,20 @@ struct WaveMatrix32 : Mfma32x32 {
 
   template <int kPitch>
   static AL_DEVICE Query load_query(const X* rows) {
-    return load<8>(rows + row(0) * kPitch + half() * 8);
+    return load<kTerms>(rows + row(0) * kPitch + half() * kTerms);
   }
 
-  // `keys` starts at the 8 columns that this lane holds of its row.
-  template <int kPitch>
-  static AL_DEVICE void add_dots(Scores& scores, const Packed<X, 8>* rows, const X* keys) {
-    static_assert(banks::ways([](int lane) { return lane % kSide * kPitch; }) == 1);
-    scores[0] = multiply(load<8>(keys + row(0) * kPitch), *rows, scores[0]);
+  // `keys` starts at the columns that this lane holds of its row. kTerms of them are quickest.
+  template <int kPitch, int kColumnsHeld>
+  static AL_DEVICE void add_dots(Scores& scores, const Packed<X, kColumnsHeld>* rows,
+                                 const X* keys) {
+    static_assert(banks::ways<X>([](int lane) { return lane % kSide * kPitch; }) == 1);
+    scores[0] = multiply(load<kColumnsHeld>(keys + row(0) * kPitch), *rows, scores[0]);
   }
 
   template <int kPitch>
   static AL_DEVICE void add_scores(Scores& scores, const Query& query, const X* keys) {
-    add_dots<kPitch>(scores, &query, keys + half() * 8);
+    add_dots<kPitch>(scores, &query, keys + half() * kTerms);
   }
 
   static AL_DEVICE Probs to_probs(const Scores& scores) {

@@ -24,14 +24,20 @@ enum class Instruction {
   kLoadMatrices,     // transposing reads of shared memory; not on gfx942
   kLargeMatrixBf16,  // AMD only: 32 x 32, as deep as the GPU has it
   kLargeMatrixFp16,
-  kFp8ToFp16,  // AMD only
-  kFp8ToBf16,  // AMD only: with a scale
+  kFp8ToFp16,       // AMD only
+  kFp8ToBf16,       // AMD only: with a scale
+  kMatrixFp8,       // not on sm80
+  kLargeMatrixFp8,  // AMD only
+  kWideMatrixFp8,   // gfx950 only: the f8f6f4 forms
+  kLargeWideMatrixFp8,
+  kWgmmaFp8,  // sm90a only, for 128 lanes
+  kWgmmaFp8FromShared,
   kCount,
 };
 
 struct ProbeParams {
-  const uint32_t* operands;  // [lanes, 3, 4]: registers a, b and c of each lane
-  uint32_t* results;         // [lanes, 8]
+  const uint32_t* operands;  // [lanes, 48]: each lane's registers a (8), b (8) and c (32)
+  uint32_t* results;         // [lanes, 32]
   int64_t lanes;             // whole waves
   Instruction instruction;
 };

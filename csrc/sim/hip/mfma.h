@@ -16,7 +16,7 @@ Floats<kSums> mfma(X, const Array<uint32_t, kWords>& a, const Array<uint32_t, kW
     float* c;
   } mine{a.item, b.item, c.item};
   sim::wave_instruction("MFMA", mine, [](Lane* const* lanes) {
-    constexpr int kE = 2 * kWords, kN = kSums == 4 ? 16 : 32, kDepth = 64 / kN * kE;
+    constexpr int kE = 4 / sizeof(X) * kWords, kN = kSums == 4 ? 16 : 32, kDepth = 64 / kN * kE;
     float left[kN][kDepth], right[kDepth][kN], sums[kN][kN];
     const auto sum = [&](int l, int r) -> float& {
       return sums[8 * (r / 4) + 4 * (l / kN) + r % 4][l % kN];

@@ -48,17 +48,18 @@ AL_DEVICE Array<uint32_t, 4> ldmatrix_transposed(uint32_t row) {
 // Transposes a word as 2 x 2 bytes.
 AL_DEVICE uint32_t swap_middle_bytes(uint32_t word) { return __byte_perm(word, 0, 0x3120); }
 
-// c += a b, for a 16 x 16 and b 16 x 8. `upper` is two values of row lane / 4; `lower`, 8 rows on.
-#define AL_MMA(X, type)                                                                       \
+// c += a b, for a 16 x k and b k x 8. `upper` is two values of row lane / 4; `lower`, 8 rows on.
+#define AL_MMA(X, terms, type)                                                                \
   AL_DEVICE void mma(X, float* upper, float* lower, const Array<uint32_t, 4>& a, uint32_t b0, \
                      uint32_t b1) {                                                           \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                \
+    asm("mma.sync.aligned.m16n8k" #terms ".row.col.f32." type "." type                        \
         ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
         : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])                      \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                      \
   }
-AL_MMA(bf16, "bf16")
-AL_MMA(fp16, "f16")
+AL_MMA(bf16, 16, "bf16")
+AL_MMA(fp16, 16, "f16")
+AL_MMA(fp8, 32, "e4m3")  // sm89 and later. A word is four terms
 #undef AL_MMA
 
 }  // namespace aiter_like::ptx

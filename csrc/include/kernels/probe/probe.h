@@ -7,18 +7,28 @@
 
 namespace aiter_like {
 
-using Words4 = Array<uint32_t, 4>;
-using ProbeResult = Array<uint32_t, 8>;
+using ProbeResult = Array<uint32_t, 32>;
 
 struct ProbeOperands {
-  Words4 a, b;
-  Floats<4> c;
+  Array<uint32_t, 8> a, b;
+  Floats<32> c;
 };
+
+// The first of some registers.
+template <class T>
+AL_DEVICE T leading(const auto& registers) {
+  static_assert(sizeof(T) <= sizeof registers);
+  T value;
+  __builtin_memcpy(&value, &registers, sizeof value);
+  return value;
+}
 
 template <class T>
 AL_DEVICE ProbeResult as_result(const T& value) {
-  ProbeResult result{};
-  __builtin_memcpy(&result, &value, sizeof value);
+  const auto words = bit_cast<Array<uint32_t, sizeof value / 4>>(value);
+  ProbeResult result;
+  AL_UNROLL
+  for (int i = 0; i < 32; ++i) result[i] = i < sizeof value / 4 ? words[i] : 0;
   return result;
 }
 
@@ -34,7 +44,7 @@ struct Probe {
   static AL_DEVICE void run(const ProbeParams& p, Shared& shared) {
     const int64_t lane = int64_t{blockIdx.x} * kWaveSize + lane_id();
     const auto in = reinterpret_cast<const ProbeOperands*>(p.operands)[lane];
-    shared[lane_id()] = bit_cast<Packed<uint32_t, 4>>(in.a);
+    shared[lane_id()] = leading<Packed<uint32_t, 4>>(in.a);
     sync_wave();
     reinterpret_cast<ProbeResult*>(p.results)[lane] = execute(p.instruction, in, shared);
   }
@@ -43,7 +53,7 @@ struct Probe {
                                        const Shared& shared) {
     constexpr bool kHasFp8 = kNativeE4M3 != DType::kOther;
     const uint32_t a = in.a[0];
-    const Floats<4>& c = in.c;
+    const auto c = leading<Floats<4>>(in.c);
     switch (instruction) {
       case Instruction::kShuffleXor:
         return {shuffle_xor<1>(a), shuffle_xor<2>(a),  shuffle_xor<4>(a),

@@ -62,8 +62,8 @@ void place_left_operand(float (&a)[16][kTerms], int l, const uint32_t* words) {
 }
 
 // Adds a b to the accumulators `rows[2]` of the 32 lanes.
-template <int kN, class Lane>
-void accumulate(Lane* const* lanes, const float (&a)[16][16], const float (&b)[16][kN]) {
+template <int kTerms, int kN, class Lane>
+void accumulate(Lane* const* lanes, const float (&a)[16][kTerms], const float (&b)[kTerms][kN]) {
   float product[16][kN] = {};
   sim::multiply_add(a, b, product);
   for (int l = 0; l < 32; ++l) {
@@ -77,17 +77,19 @@ void accumulate(Lane* const* lanes, const float (&a)[16][16], const float (&b)[1
 
 template <class X>
 void mma(X, float* upper, float* lower, const Array<uint32_t, 4>& a, uint32_t b0, uint32_t b1) {
+  if (sizeof(X) == 1 && AL_ARCH < 89) sim::fail("this GPU has no fp8 mma.sync");
   struct Lane {
     float* rows[2];
     const uint32_t* a;
     uint32_t b[2];
   } mine{{upper, lower}, a.item, {b0, b1}};
   sim::wave_instruction("mma.sync", mine, [](Lane* const* lanes) {
-    float left[16][16], right[16][8];
+    constexpr int kRun = 4 / sizeof(X);
+    float left[16][8 * kRun], right[8 * kRun][8];
     for (int l = 0; l < 32; ++l) {
       place_left_operand<X>(left, l, lanes[l]->a);
-      for (int e = 0; e < 4; ++e) {
-        right[e / 2 * 8 + l % 4 * 2 + e % 2][l / 4] = sim::element<X>(lanes[l]->b, e);
+      for (int e = 0; e < 2 * kRun; ++e) {
+        right[(e / kRun * 4 + l % 4) * kRun + e % kRun][l / 4] = sim::element<X>(lanes[l]->b, e);
       }
     }
     accumulate(lanes, left, right);
