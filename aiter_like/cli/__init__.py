@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from aiter_like import _env
 from aiter_like.cli import bench, config, demo, modules, prebuild, selftest
 
 app = typer.Typer(
@@ -25,6 +26,13 @@ for command in (
     modules.export_compile_commands,
 ):
     app.command()(command)
+
+
+@app.callback()
+def _check_switches(context: typer.Context) -> None:
+    if context.invoked_subcommand != "show-config":  # which is how a bad one is found
+        for name in ("BUILD_ON_IMPORT", "DISABLE_JIT", "PORTABLE", "SIM_SANITIZE"):
+            _env.flag(f"AITER_LIKE_{name}")
 
 
 def main() -> None:

@@ -125,7 +125,7 @@ def compile_ops(
             else:
                 natives.get(getattr(args[lead], "device", None), eager)(*args)
 
-        if not defines and _env.flag("AITER_LIKE_BUILD_ON_IMPORT"):
+        if not defines and _env.builds_on_import():
             native_for(best_device())
         return call
 

@@ -97,6 +97,28 @@ def test_a_module_that_does_not_load_is_one_line(run, monkeypatch):
         run("demo")
 
 
+@pytest.mark.parametrize("name", ["BUILD_ON_IMPORT", "DISABLE_JIT", "PORTABLE", "SIM_SANITIZE"])
+def test_a_bad_switch_is_one_line(run, monkeypatch, name):
+    monkeypatch.setenv(f"AITER_LIKE_{name}", "perhaps")
+    with pytest.raises(SystemExit, match=rf"\Aaiter-like: AITER_LIKE_{name} must be 1 or 0, .*\Z"):
+        run("list-modules")
+
+
+@pytest.mark.parametrize("as_module", [True, False])
+def test_a_switch_that_import_reads_gives_no_traceback(monkeypatch, tmp_path, as_module):
+    script = tmp_path / "aiter-like"
+    script.write_text("from aiter_like.cli import main; main()")
+    monkeypatch.setenv("AITER_LIKE_BUILD_ON_IMPORT", "perhaps")
+    monkeypatch.setenv("PYTHONPATH", str(Path(cli.__file__).parents[2]), prepend=":")
+    program = ["-m", "aiter_like"] if as_module else [script]
+    done = subprocess.run(
+        [sys.executable, *program, "list-modules"], capture_output=True, text=True
+    )
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+    assert done.stderr.endswith("AITER_LIKE_BUILD_ON_IMPORT must be 1 or 0, got 'perhaps'\n")
+
+
 def test_show_config_reports_a_bad_setting_and_carries_on(run, monkeypatch):
     monkeypatch.setenv("AITER_LIKE_DISABLE_JIT", "perhaps")
     out = run("show-config")
