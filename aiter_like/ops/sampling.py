@@ -291,13 +291,13 @@ def sampling_from_uniforms(
     top_p: Tensor | float | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Draws with the caller's random numbers, from rows that sum to 1.
+    """Draws with the caller's random numbers. Each row is taken as shares of its own sum.
 
-    A draw is the first token at which the running sum exceeds u, or else the last token. With
-    `top_p`, a draw stands if the larger tokens sum to q < top_p. If not, the next round draws among
-    those with u * q. The last round's draw always stands.
+    A draw is the first token at which the running sum exceeds u, or else the last with any
+    probability. With `top_p`, a draw stands if the larger tokens sum to q < top_p. If not, the next
+    round draws among those with u * q. The last round's draw always stands.
 
-    uniforms: fp32 in [0, 1): [outputs], or [rounds, outputs] with `top_p`.
+    uniforms: fp32 in [0, 1]: [outputs], or [rounds, outputs] with `top_p`.
     out: [outputs], int32 or int64.
     """
     rows, _ = shape_of_rows("sampling_from_uniforms", "probs", probs, "rows", "vocabulary")
