@@ -68,7 +68,9 @@ def test_every_code_is_read_exactly_and_nan_shows(device, dtype):
     q[0, 1] *= -1
     weights, table, lens = (torch.tensor(x, device=device) for x in ([[1.0, -1.0]], [[0]], [256]))
     cache = page.view(1, 256, 132).view(dtype)
-    scores = aiter_like.indexer_scores(q, weights, cache, table, lens, max_kv_len=256)
+    scores = aiter_like.indexer_scores(
+        q, weights, cache, table, lens, max_kv_len=256, preshuffle=False
+    )
     torch.testing.assert_close(scores[0], codes.view(dtype).float(), rtol=0, atol=0, equal_nan=True)
 
 
@@ -160,7 +162,7 @@ def test_write_score_select_and_attend_as_lengths_change(device, on_gpu):
 
     def step():
         write(aiter_like, caches, keys, slots_of(lens[:, None] - 1)[:, 0])
-        scores = aiter_like.indexer_scores(k_cache=caches[1], **scoring)
+        scores = aiter_like.indexer_scores(k_cache=caches[1], **scoring | {"preshuffle": False})
         paging = {"lengths": lens, "page_table": table, "page_size": page_size}
         _, slots = aiter_like.top_k(scores, picks, **paging)
         state = aiter_like.sparse_mla_attention(**attending, **views, slots=slots, return_lse=True)

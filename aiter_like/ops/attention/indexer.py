@@ -25,8 +25,8 @@ def indexer_scores(
     kv_lens: Tensor,
     *,
     max_kv_len: int,
+    preshuffle: bool,
     qo_indptr: Tensor | None = None,
-    preshuffle: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """For token t and key j, the sum over heads h of `weights[t, h] * relu(q[t, h] . k[j])`.
@@ -38,7 +38,7 @@ def indexer_scores(
         caller has multiplied into `weights`.
     weights: [tokens, heads], fp32, bf16 or fp16.
     k_cache: [pages, page_size, 132], as `indexer_k_quant_and_cache` writes it with a
-        `quant_block_size` of 128 and the same `preshuffle`.
+        `quant_block_size` of 128 and the same `preshuffle`, which its bytes do not record.
     page_table, kv_lens, qo_indptr: as in `mla_attention`, with a [batch, max_pages] table.
     max_kv_len: up to 2^24. A longer request is a fault.
     """
