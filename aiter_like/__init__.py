@@ -6,7 +6,7 @@ The names in `__all__`, `aiter_like.compat` and the command line are public. The
 from aiter_like.jit.decorator import compile_ops
 from aiter_like.jit.faults import synchronize
 from aiter_like.ops.attention.gqa import AttentionRope, paged_attention, ragged_attention
-from aiter_like.ops.attention.indexer import indexer_scores
+from aiter_like.ops.attention.indexer import indexer_scores, ragged_indexer_scores
 from aiter_like.ops.attention.merge import merge_attention, merge_attention_across_ranks
 from aiter_like.ops.attention.mla import mla_attention
 from aiter_like.ops.attention.plan import AttentionPlan, plan_attention
@@ -136,6 +136,7 @@ __all__ = [
     "profile_attention",
     "quantize_and_cache_mla",
     "ragged_attention",
+    "ragged_indexer_scores",
     "reshape_and_cache",
     "reshape_and_cache_flash",
     "rmsnorm",

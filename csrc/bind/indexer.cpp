@@ -8,10 +8,8 @@ namespace {
 
 using enum DType;
 
-// `bytes_are_fnuz` is the flavour of the codes in a uint8 cache.
-AL_OP(indexer_scores, const TensorView& q, const TensorView& weights, const TensorView& k_cache,
-      const TensorView& page_table, const TensorView& kv_lens, const OptionalTensor& qo_indptr,
-      int64_t max_kv_len, bool preshuffle, bool bytes_are_fnuz, const TensorView& out) {
+// Returns the tokens and the heads.
+std::array<Dim, 2> checked_queries(const TensorView& q, const TensorView& weights) {
   const auto [tokens, heads, _] = check(q).dims("tokens", "heads", "head_dim");
   check(q)
       .shape({tokens, heads, Dim("head_dim", kIndexerDim)})
@@ -20,9 +18,22 @@ AL_OP(indexer_scores, const TensorView& q, const TensorView& weights, const Tens
       .require(heads > 0 && heads <= kIndexerMaxHeads, "have 1 to ", kIndexerMaxHeads,
                " heads, got ", heads.size);
   check(weights).shape({tokens, heads}).dtype({kF32, kBF16, kF16});
-  check(k_cache).dtype({kE4M3, kE4M3Fnuz, kU8});
+  return {tokens, heads};
+}
+
+// `bytes_are_fnuz` is the flavour of codes that come as uint8.
+DType checked_flavour(const TensorView& codes, bool bytes_are_fnuz) {
+  check(codes).dtype({kE4M3, kE4M3Fnuz, kU8});
+  return codes.dtype != kU8 ? codes.dtype : bytes_are_fnuz ? kE4M3Fnuz : kE4M3;
+}
+
+AL_OP(indexer_scores, const TensorView& q, const TensorView& weights, const TensorView& k_cache,
+      const TensorView& page_table, const TensorView& kv_lens, const OptionalTensor& qo_indptr,
+      int64_t max_kv_len, bool preshuffle, bool bytes_are_fnuz, const TensorView& out) {
+  const auto [tokens, heads] = checked_queries(q, weights);
+  const DType flavour = checked_flavour(k_cache, bytes_are_fnuz);
   IndexerCache cache(k_cache, kIndexerDim, 1, preshuffle);
-  if (k_cache.dtype == kU8) cache.codes.dtype = bytes_are_fnuz ? kE4M3Fnuz : kE4M3;
+  cache.codes.dtype = flavour;
   const Requests requests = checked_requests(call, kv_lens, qo_indptr, tokens, heads, true);
   check(page_table).shape({Dim("batch", requests.batch), any("max_pages")}).dtype(kIndexTypes);
   check(out).shape({tokens, Dim("max_kv_len", max_kv_len)}).dtype({kF32}).dense_rows().writable();
@@ -46,6 +57,49 @@ AL_OP(indexer_scores, const TensorView& q, const TensorView& weights, const Tens
                                 "page_table; the rest was skipped"),
           .out = strided<1>(out),
           .width = int(max_kv_len),
+      },
+      call.stream());
+}
+
+AL_OP(ragged_indexer_scores, const TensorView& q, const TensorView& weights, const TensorView& k,
+      const TensorView& k_scale, const TensorView& key_begins, const TensorView& key_ends,
+      bool bytes_are_fnuz, const TensorView& out) {
+  const auto [tokens, heads] = checked_queries(q, weights);
+  const auto [keys, _] = check(k).dims("keys", "head_dim");
+  const DType flavour = checked_flavour(k, bytes_are_fnuz);
+  check(k).shape({keys, Dim("head_dim", kIndexerDim)}).dense_rows(4);
+  check(k).require(keys <= kMaxKeys, "have at most 2^24 keys, got ", keys.size);
+  if (k_scale.rank == 2) {
+    check(k_scale).dtype({kF32, kU8, kE4M3, kE4M3Fnuz});
+    const int items = 4 / k_scale.item_bytes;
+    check(k_scale).shape({keys, items}).dense_rows(items);
+  } else {
+    check(k_scale).shape({keys}).dtype({kF32});
+  }
+  check(key_begins).shape({tokens}).dtype(kIndexTypes);
+  check(key_ends).shape({tokens}).dtype(kIndexTypes);
+  check(out).shape({tokens, keys}).dtype({kF32}).dense_rows().writable();
+  call.count("tokens * heads", tokens * heads);
+  const CodeRows codes{{k.data, {0, keys > 1 ? k.stride(0) : 0}, flavour}, false};
+  launch(
+      IndexerParams{
+          .q = strided<2>(q),
+          .weights = strided<2>(weights),
+          .codes = codes,
+          .scales = {k_scale.data, {0, k_scale.stride(0) * k_scale.item_bytes, 4}, kF32},
+          .is_aligned = has_16_byte_rows(codes),
+          .page_size = FastDiv::by(keys),
+          .pages = {1},
+          .requests = {.tokens = int(tokens), .heads = FastDiv::by(heads)},
+          .key_begins = indices(key_begins),
+          .key_ends = indices(key_ends),
+          .most_keys = int(keys),
+          .overrun = call.fault(key_ends, "holds an end past the keys; the rest was skipped"),
+          .bad_begin = call.fault(key_begins,
+                                  "holds a begin that is negative or past its end; the token saw "
+                                  "no key"),
+          .out = strided<1>(out),
+          .width = int(keys),
       },
       call.stream());
 }

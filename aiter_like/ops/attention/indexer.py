@@ -56,3 +56,38 @@ def indexer_scores(
         q, weights, k_cache, page_table, kv_lens, qo_indptr, max_kv_len, preshuffle, is_fnuz, out
     )
     return out
+
+
+@compile_ops("indexer", mutates=("out",))
+def _ragged_indexer_scores(
+    q: Tensor, weights: Tensor, k: Tensor, k_scale: Tensor, key_begins: Tensor, key_ends: Tensor,
+    bytes_are_fnuz: bool, out: Tensor,
+) -> None: ...  # fmt: skip
+
+
+def ragged_indexer_scores(
+    q: Tensor,
+    weights: Tensor,
+    k: Tensor,
+    k_scale: Tensor,
+    key_begins: Tensor,
+    key_ends: Tensor,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`indexer_scores` for keys without pages, of which each token sees a range.
+
+    Returns fp32 [tokens, keys]. Token t has scores from `key_begins[t]` up to `key_ends[t]`, and
+    -inf elsewhere. It is fastest where neighbouring tokens see nearly the same keys.
+
+    q, weights: as in `indexer_scores`.
+    k: [keys, 128], up to 2^24 rows of e4m3 codes, as `cp_gather_indexer_k_quant_cache` gives them.
+    k_scale: fp32 [keys] or [keys, 1], or the same memory as bytes, [keys, 4].
+    key_begins, key_ends: [tokens], int32 or int64. Unless 0 <= begin <= end <= keys, it is a fault.
+    """
+    require_tensors("ragged_indexer_scores", q=(q, 3), k=(k, 2))
+    if out is None:
+        out = q.new_empty((q.shape[0], k.shape[0]), dtype=torch.float32)
+    is_fnuz = native_e4m3(q.device) == torch.float8_e4m3fnuz
+    _ragged_indexer_scores(q, weights, k, k_scale, key_begins, key_ends, is_fnuz, out)
+    return out

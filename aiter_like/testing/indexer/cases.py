@@ -1,6 +1,7 @@
 """Inputs for the indexer, and its comparison with the reference."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -47,15 +48,49 @@ def indexer_arguments(
     }
 
 
+def ragged_indexer_arguments(
+    device: torch.device | str,
+    kv_lens: Sequence[int],
+    q_lens: Sequence[int],
+    *,
+    heads: int = 64,
+    dtype: torch.dtype = torch.bfloat16,
+    cache_dtype: torch.dtype | None = None,
+    index_dtype: torch.dtype = torch.int32,
+) -> Arguments:
+    """Causal requests whose keys lie one after another."""
+    begins, ends = [], []
+    for end, keys, tokens in zip(accumulate(kv_lens), kv_lens, q_lens, strict=True):
+        begins += [end - keys] * tokens
+        ends += [end - min(later, keys) for later in reversed(range(tokens))]
+    q = torch.randn(len(ends), heads, 128, device=device)
+    k = torch.randn(sum(kv_lens), 128, device=device)
+    k_scale = k.abs().amax(1) / 224
+    return {
+        "q": cast(q, dtype),
+        "weights": torch.randn(q.shape[:2], device=device),
+        "k": cast(k / k_scale[:, None], cache_dtype or native_e4m3(q.device)),
+        "k_scale": k_scale,
+        "key_begins": torch.tensor(begins, dtype=index_dtype, device=device),
+        "key_ends": torch.tensor(ends, dtype=index_dtype, device=device),
+    }
+
+
+def _op_of(a: Arguments) -> str:
+    return "ragged_indexer_scores" if "k" in a else "indexer_scores"
+
+
 def assert_scores_match(scores: Tensor, a: Arguments) -> None:
     """Every product is exact, so the only error is that of summing them in fp32."""
-    expected, magnitudes = reference.indexer_scores(**{k: v for k, v in a.items() if k != "out"})
+    inputs = {k: v for k, v in a.items() if k != "out"}
+    expected, magnitudes = getattr(reference, _op_of(a))(**inputs)
     is_close = (scores == expected) | ((scores - expected).abs() <= 1e-6 * magnitudes)
     assert is_close.all(), f"scores are wrong, the first at {(~is_close).nonzero()[0].tolist()}"
 
 
 def run_and_check_indexer(a: Arguments) -> Tensor:
-    scores = aiter_like.indexer_scores(**a)
+    """For the arguments of either op."""
+    scores: Tensor = getattr(aiter_like, _op_of(a))(**a)
     aiter_like.synchronize()
     assert_scores_match(scores, a)
     return scores

@@ -8,6 +8,11 @@ from torch import Tensor
 from aiter_like.testing.quantize.reference import cp_gather_indexer_k_quant_cache
 
 
+def _scores_of_token(query: Tensor, weight: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    query, weight = query.double(), weight.double()
+    return (keys @ query.T).relu() @ weight, keys.abs() @ (weight.abs() @ query.abs())
+
+
 def indexer_scores(
     q: Tensor,
     weights: Tensor,
@@ -33,8 +38,19 @@ def indexer_scores(
         is_padding = table[0, torch.arange(length, device=q.device) // k_cache.shape[1]] < 0
         for token in range(first, end):
             seen = max(length - (end - 1 - token), 0)
-            query, weight = q[token].double(), weights[token].double()
-            mine = (keys[:seen] @ query.T).relu() @ weight
+            mine, magnitudes[token, :seen] = _scores_of_token(q[token], weights[token], keys[:seen])
             scores[token, :seen] = mine.masked_fill(is_padding[:seen], -torch.inf)
-            magnitudes[token, :seen] = keys[:seen].abs() @ (weight.abs() @ query.abs())
+    return scores, magnitudes
+
+
+def ragged_indexer_scores(
+    q: Tensor, weights: Tensor, k: Tensor, k_scale: Tensor, key_begins: Tensor, key_ends: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The same two results."""
+    scores = q.new_full((len(q), len(k)), -torch.inf, dtype=torch.float64)
+    magnitudes = torch.zeros_like(scores)
+    keys = k.double() * k_scale.reshape(-1, 1)
+    for token, seen in enumerate(map(slice, key_begins.tolist(), key_ends.tolist())):
+        mine = _scores_of_token(q[token], weights[token], keys[seen])
+        scores[token, seen], magnitudes[token, seen] = mine
     return scores, magnitudes

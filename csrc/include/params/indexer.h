@@ -8,6 +8,7 @@ namespace aiter_like {
 
 constexpr int kIndexerDim = 128, kIndexerMaxHeads = 128;
 
+// Ragged keys are one page without a table, and belong to no request.
 struct IndexerParams {
   Strided<2> q;        // [tokens, heads, kIndexerDim], 16-bit or e4m3
   Strided<2> weights;  // [tokens, heads], 16-bit or fp32
@@ -18,10 +19,13 @@ struct IndexerParams {
   FastDiv page_size;
   Bound pages;
   Requests requests;
-  int most_keys;  // that both a row of the table and one of `out` hold
-  Fault overrun;
+  Indices key_begins, key_ends;  // [tokens], for ragged keys
+  int most_keys;                 // that both the keys of a request and a row of `out` hold
+  Fault overrun, bad_begin;
   Strided<1> out;  // [tokens, width], fp32
   int width;
+
+  AL_HOST_DEVICE bool is_ragged() const { return bool(key_ends); }
 };
 
 void launch(const IndexerParams& params, const Stream& stream);

@@ -9,13 +9,11 @@
 
 #include <algorithm>
 
-#include "kernels/attention/common/request.h"
+#include "kernels/attention/indexer/inputs.h"
 #include "kernels/common/fp8.h"
-#include "kernels/common/placement.h"
 #include "kernels/common/reduce.h"
 #include "kernels/quantize/runs.h"
 #include "matrix.h"
-#include "params/indexer.h"
 
 namespace aiter_like {
 
@@ -52,12 +50,6 @@ struct IndexerScores {
   static AL_DEVICE Floats<8> query_values(const Packed<fp16, 8>& bits, DType dtype) {
     if (is_fp8(dtype)) return from_e4m3(Packed<fp8, 8>{bits.word[0], bits.word[1]}, dtype);
     return dtype == DType::kF16 ? widen(bits) : widen(bit_cast<Packed<bf16, 8>>(bits));
-  }
-
-  static AL_DEVICE float load_weight(const Strided<2>& weights, int token, int head) {
-    if (weights.dtype == DType::kF32) return *weights.at<float>(token, head);
-    return weights.dtype == DType::kBF16 ? widen(*weights.at<bf16>(token, head))
-                                         : widen(*weights.at<fp16>(token, head));
   }
 
   // 16 lanes take a head: first as it is, so that the loads overlap, and then scaled. Its largest
@@ -105,10 +97,10 @@ struct IndexerScores {
     static AL_DEVICE int column(int run) { return (run * kShared + Matrix::sharer()) * kCodeRun; }
 
     AL_DEVICE void fetch(const Params& p, int key, PendingIndex entry) {
-      const int64_t page = entry.value(p.page_table.dtype);
-      exists = is_inside(p.pages, page);
+      const Place place = place_of(p, key, entry);
+      exists = bool(place);
       // A key that does not exist reads the cache's first, and its score is not used.
-      const Place at = exists ? Place{int(page), p.page_size.divmod(key).remainder} : Place{0, 0};
+      const Place at = exists ? place : Place{0, 0};
       scale = *p.scales.at<float>(at.page, at.row, 0);
       const int64_t mine = p.codes.run_at(at.page, at.row, 0) - p.codes.data;
       Array<int64_t, kShared> rows;
@@ -202,32 +194,24 @@ struct IndexerScores {
     return mine;
   }
 
-  // A token sees the keys before this one.
-  static AL_DEVICE int visible_end(const Params& p, int request, int token) {
-    const auto [first_token, tokens, keys] = Request::read(p.requests, request);
-    if (keys > p.most_keys) p.overrun.report();
-    const int later_tokens = first_token + tokens - 1 - token;
-    return token < first_token || later_tokens < 0 ? 0 : min(keys - later_tokens, p.most_keys);
-  }
-
   static AL_DEVICE void run(const Params& p, Shared& shared) {
     const Requests& all = p.requests;
-    const int token = blockIdx.x, begin = blockIdx.y * p.block_keys;
-    const int request = all.qo_indptr ? request_of(all.qo_indptr, all.batch, token) : token;
-    const int end = min(begin + p.block_keys, p.width);
-    const int seen = min(visible_end(p, request, token), end);
+    const int token = blockIdx.x, from = blockIdx.y * p.block_keys;
+    const int end = min(from + p.block_keys, p.width);
+    const VisibleKeys visible = VisibleKeys::of(p, token);
+    const int begin = max(visible.begin, from), seen = min(visible.end, end);
     float* const out = p.out.at<float>(token);
 
-    if (all.qo_indptr && token == 0 && begin == 0) {  // faults in ranges that no token found
+    if (all.qo_indptr && token == 0 && from == 0) {  // faults in ranges that no token found
       for (int i = threadIdx.x; i < all.batch; i += kThreads) Request::read(all, i);
     }
-    for (int key = max(seen, begin) + threadIdx.x; key < end; key += kThreads)
-      out[key] = -kInfinity;
+    for (int key = from + threadIdx.x; key < end; key += kThreads) {
+      if (!visible.holds(key)) out[key] = -kInfinity;
+    }
     if (seen <= begin) return;
 
     const auto look_up = [&](int key) {
-      if (key >= seen) return PendingIndex{};
-      return PendingIndex::load(p.page_table.at(request, p.page_size.div(key)), p.page_table.dtype);
+      return key < seen ? look_up_page(p, visible.request, key) : PendingIndex{};
     };
     const int own = Matrix::sharer() * (kWaveSize / kShared) + Matrix::row(0);
     const int first = begin + wave_id() * kWaveSize;

@@ -1,0 +1,60 @@
+// What every kernel of the indexer reads: the keys that a token sees, their pages, and weights.
+#pragma once
+
+#include "kernels/attention/common/request.h"
+#include "kernels/common/packed.h"
+#include "kernels/common/placement.h"
+#include "params/indexer.h"
+
+namespace aiter_like {
+
+struct KeyRange {
+  int begin = 0, end = 0;
+
+  AL_DEVICE bool is_empty() const { return end <= begin; }
+  AL_DEVICE bool holds(int key) const { return key >= begin && key < end; }
+};
+
+AL_DEVICE KeyRange ragged_keys(const IndexerParams& p, int token) {
+  const int64_t begin = p.key_begins[token], end = p.key_ends[token];
+  if ((begin < 0) | (begin > end)) return p.bad_begin.report(), KeyRange{};
+  if (end > p.most_keys) p.overrun.report();
+  return {int(min(begin, int64_t{p.most_keys})), int(min(end, int64_t{p.most_keys}))};
+}
+
+AL_DEVICE KeyRange causal_keys(const IndexerParams& p, const Request& request, int token) {
+  if (request.keys > p.most_keys) p.overrun.report();
+  const int later_tokens = request.first_token + request.tokens - 1 - token;
+  if (token < request.first_token || later_tokens < 0) return {};
+  return {0, max(min(request.keys - later_tokens, p.most_keys), 0)};
+}
+
+// A token's request, and the keys of it that the token sees.
+struct VisibleKeys : KeyRange {
+  int request;
+
+  static AL_DEVICE VisibleKeys of(const IndexerParams& p, int token) {
+    if (p.is_ragged()) return {ragged_keys(p, token), 0};
+    const Requests& all = p.requests;
+    const int request = all.qo_indptr ? request_of(all.qo_indptr, all.batch, token) : token;
+    return {causal_keys(p, Request::read(all, request), token), request};
+  }
+};
+
+AL_DEVICE PendingIndex look_up_page(const IndexerParams& p, int request, int key) {
+  if (p.is_ragged()) return {0, 0};
+  return PendingIndex::load(p.page_table.at(request, p.page_size.div(key)), p.page_table.dtype);
+}
+
+AL_DEVICE Place place_of(const IndexerParams& p, int key, PendingIndex entry) {
+  const int64_t page = entry.value(p.page_table.dtype);
+  return is_inside(p.pages, page) ? Place{int(page), p.page_size.divmod(key).remainder} : Place{};
+}
+
+AL_DEVICE float load_weight(const Strided<2>& weights, int token, int head) {
+  if (weights.dtype == DType::kF32) return *weights.at<float>(token, head);
+  return weights.dtype == DType::kBF16 ? widen(*weights.at<bf16>(token, head))
+                                       : widen(*weights.at<fp16>(token, head));
+}
+
+}  // namespace aiter_like
