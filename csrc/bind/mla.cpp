@@ -41,6 +41,17 @@ bool has_short_runs(const MLAParams& p) {
          p.page_table.page_size.divisor % kMLARunRows;
 }
 
+// Whether every field holds fp8 codes of one format, with a single scale. Scores are then products
+// of codes: q_scale * ckv_scale times those of the latent parts, and likewise for the rope parts.
+bool has_fp8_operands(const SourceTensors& queries, const SourceTensors& cache) {
+  const DType format = queries.latent.dtype;
+  const auto suits = [&](const SourceTensors& t) {
+    return t.latent.dtype == format && t.latent_scale->rank < 3 &&
+           (!t.rope || t.rope->size(2) == 0 || t.rope->dtype == format);
+  };
+  return is_fp8(format) && suits(queries) && suits(cache);
+}
+
 AL_OP(mla_attention, const TensorView& q_nope, const OptionalTensor& q_pe,
       const TensorView& ckv_cache, const OptionalTensor& kpe_cache, const TensorView& page_table,
       const TensorView& kv_lens, const OptionalTensor& qo_indptr, const OptionalTensor& kv_indptr,
@@ -64,7 +75,8 @@ AL_OP(mla_attention, const TensorView& q_nope, const OptionalTensor& q_pe,
   for (const PlanParams& scheduling : planning(call, requests, batch_invariant, plan)) {
     p.requests = scheduling.requests, p.schedule = scheduling.schedule;
     p.output = checked_output(call, out, lse, sinks, scheduling, q.tokens, q.heads, q.value);
-    p.features = mla_features(p) | (has_short_runs(p) ? kShortRuns : 0);
+    p.features = mla_features(p) | (has_short_runs(p) ? kShortRuns : 0) |
+                 (has_fp8_operands(queries, cache) ? kFp8Queries : 0);
     if (out.numel() > 0) plan_attend_and_merge(call, scheduling, plan, p, scales, p.profiler);
   }
 }

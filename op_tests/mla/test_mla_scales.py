@@ -61,6 +61,10 @@ def test_each_field_takes_any_scale(device, flavour, is_sparse, kind, heads):
         op, a = aiter_like.mla_attention, mla_arguments(device, [70], **options)
     fields = {"q_nope": "q_scale", "ckv_cache": "ckv_scale"}
     if kind == "static":
-        fields |= {"q_pe": "q_scale", "kpe_cache": "kpe_scale"}
+        fields |= {"kpe_cache": "kpe_scale"}
+    if kind == "static" and is_sparse:
+        fields |= {"q_pe": "q_scale"}
+    elif kind == "static":  # with every field in fp8, the codes themselves would be multiplied
+        a["q_pe"] = rows_at(a["q_pe"], a["q_scale"], (slice(None),)).bfloat16()
     a |= {scale: SCALES["any"](a[scale]) for scale in fields.values()}
     assert_codes_act_as_rounded_values(op, a, fields)

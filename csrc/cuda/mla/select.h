@@ -20,20 +20,20 @@ namespace aiter_like {
 template <class X, class Params, Features kKeySource>
 using MlaTable = MlaTableOf<X, Params, kKeySource,
   Row<1, Sm90MlaSwapAB,  kM16 | kShortRuns | k16BitRows>,
-  Row<2, Sm90MlaSwapAB,  kM16 | kShortRuns | kAnyFormat>,
+  Row<2, Sm90MlaSwapAB,  kM16 | kShortRuns | kAnyFormat | kFp8Queries>,
   Row<1, Sm90MlaSwapAB,  kM32 | kShortRuns | k16BitRows>,
-  Row<3, Sm90MlaSwapAB,  kM32 | kShortRuns | kAnyFormat>,
+  Row<3, Sm90MlaSwapAB,  kM32 | kShortRuns | kAnyFormat | kFp8Queries>,
   Row<5, Sm90MlaTma,     kM64 |              k16BitRows, kKeySource != kSlotList>,
   Row<5, Sm90MlaCpAsync, kM64 | kShortRuns | k16BitRows>,
-  Row<4, Sm90MlaCpAsync, kM64 | kShortRuns | kAnyFormat>>;
+  Row<4, Sm90MlaCpAsync, kM64 | kShortRuns | kAnyFormat | kFp8Queries>>;
 #else
 template <class P> using PortableM16 = PortableMla<P, 4, 2>;
 template <class P> using PortableM32 = PortableMla<P, 4, 1>;
 
 template <class X, class Params, Features kKeySource>
 using MlaTable = MlaTableOf<X, Params, kKeySource,
-  Row<1, PortableM16, kM16 | kShortRuns | kAnyFormat>,
-  Row<2, PortableM32, kM32 | kShortRuns | kAnyFormat>>;
+  Row<1, PortableM16, kM16 | kShortRuns | kAnyFormat | kFp8Queries>,
+  Row<2, PortableM32, kM32 | kShortRuns | kAnyFormat | kFp8Queries>>;
 #endif
 // clang-format on
 

@@ -16,8 +16,8 @@ template <class P> using CdnaM64 = CdnaMlaM64<P, kMlaTilesInLds>;
 
 template <class X, class Params, Features kKeySource>
 using MlaTable = MlaTableOf<X, Params, kKeySource,
-  Row<1, PortableM16, kM16 | kShortRuns | kAnyFormat>,
-  Row<2, CdnaM64,     kM64 | kShortRuns | kAnyFormat>>;
+  Row<1, PortableM16, kM16 | kShortRuns | kAnyFormat | kFp8Queries>,
+  Row<2, CdnaM64,     kM64 | kShortRuns | kAnyFormat | kFp8Queries>>;
 // clang-format on
 
 }  // namespace aiter_like
