@@ -1,4 +1,4 @@
-"""Static estimates for the hot loops on AMD GPUs, as the table in docs/amd.md.
+"""Static estimates for the hot loops on AMD GPUs, as the table in docs/kernels/amd.md.
 
 python -m build_tools.hot_loops
 """

@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm, with FlashInfer's signatures. docs/norm.md has the limits.
+"""RMSNorm and LayerNorm, with FlashInfer's signatures. docs/ops/norm.md has the limits.
 
 In every op `input` is [tokens, width] or [tokens, heads, width], bf16 or fp16, with any strides but
 1 on the last axis. Arithmetic is fp32, rounded once. `enable_pdl` is a hint that changes nothing:

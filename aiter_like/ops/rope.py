@@ -1,4 +1,4 @@
-"""RoPE with FlashInfer's signatures. docs/rope.md has the limits.
+"""RoPE with FlashInfer's signatures. docs/ops/rope.md has the limits.
 
 A pair (a, b) becomes (a cos - b sin, b cos + a sin). Only the first `rotary_dim` channels of a head
 rotate. Pairs are (i, i + rotary_dim / 2), or (2i, 2i + 1) if `interleave` or not `is_neox`. Inputs

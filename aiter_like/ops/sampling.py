@@ -1,4 +1,4 @@
-"""Sampling without sorting. docs/sampling.md has the rules that these ops share. In short:
+"""Sampling without sorting. docs/ops/sampling.md has the rules that these ops share. In short:
 
 probs, logits: [rows, vocabulary], fp32, bf16 or fp16; rows may be strided.
 top_k, top_p, min_p, temperature: a number, or a tensor with an entry for each of those rows. Tokens

@@ -1,4 +1,4 @@
-"""Exact top-k. docs/topk.md says how it works."""
+"""Exact top-k. docs/ops/topk.md has the limits."""
 
 import torch
 from torch import Tensor

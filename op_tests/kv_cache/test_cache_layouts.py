@@ -130,7 +130,7 @@ def test_the_manual_gives_each_packed_format_as_it_is_described(layout):
         return f"{field.width // field.dtype.itemsize} {types[field.dtype]} {names[field.name]}"
 
     blocks = " | ".join(", ".join(map(text, row)) for row in PACKED[layout].blocks)
-    manual = (Path(__file__).parents[2] / "docs/cache-writers.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/ops/cache-writers.md").read_text()
     assert f'| `"{layout}"` | {PACKED[layout].entry} | {blocks} |' in manual
 
 

@@ -13,19 +13,26 @@ from ranks import LOOPBACK
 
 import aiter_like
 from aiter_like.cli import app
+from build_tools import reference
 
 pytestmark = pytest.mark.host
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=name_of)
 def test_the_python_examples_run(page, device, tmp_path, monkeypatch):
     """A page's examples run in order, after the start that api.md gives. A C++ block that begins
     with a comment holding its path is written there first. A page that speaks of a process group
@@ -60,9 +67,23 @@ def test_the_command_lines_parse(page):
 
 
 @each_page
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([\w./-]+)[^)]*\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_source_names_only_pages_that_exist():
+    patterns = ("aiter_like/**/*.py", "build_tools/*.py", "examples/*.py", "csrc/**/*.h")
+    code = "".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
+    assert [n for n in re.findall(r"docs/[\w/-]+\.md", code) if not (ROOT / n).exists()] == []
+
+
+def test_the_reference_matches_the_docstrings():
+    assert reference.PAGE.read_text() == reference.text(), "run ./run reference"
 
 
 def test_the_benchmark_table_shows_the_saved_run_and_marks_its_misses():

@@ -1,4 +1,4 @@
-"""Multi-head and grouped-query attention. docs/attention.md explains the kernels."""
+"""Multi-head and grouped-query attention. docs/ops/attention.md is its manual."""
 
 import inspect
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The scores from which sparse attention's keys are picked. docs/sparse.md describes them."""
+"""The scores from which sparse attention's keys are picked. docs/ops/sparse.md describes them."""
 
 import torch
 from torch import Tensor

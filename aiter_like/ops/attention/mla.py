@@ -1,4 +1,4 @@
-"""Paged multi-head latent attention. docs/mla.md explains the schedule and the kernels."""
+"""Paged multi-head latent attention. docs/ops/mla.md is its manual."""
 
 from typing import Any
 

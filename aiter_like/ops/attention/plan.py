@@ -1,4 +1,4 @@
-"""Attention schedules. docs/mla.md explains them."""
+"""Attention schedules. docs/kernels/attention-core.md explains them."""
 
 from dataclasses import dataclass
 from functools import cache

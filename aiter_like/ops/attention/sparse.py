@@ -1,4 +1,4 @@
-"""MLA over lists of cache slots. docs/sparse.md describes it."""
+"""MLA over lists of cache slots. docs/ops/sparse.md describes it."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""Writing the MLA cache and reading it back. docs/cache.md has the byte layouts."""
+"""Writing the MLA cache and reading it back. docs/ops/cache.md has the byte layouts."""
 
 import torch
 from torch import Tensor

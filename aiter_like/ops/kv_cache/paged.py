@@ -1,4 +1,4 @@
-"""Cache writers that copy or cast. docs/cache-writers.md has the layouts and limits.
+"""Cache writers that copy or cast. docs/ops/cache-writers.md has the layouts and limits.
 
 Indices are int32 or int64. A token with a negative slot, batch index or page is padding, and is
 skipped. Tensors may have any strides but 1 on the last axis.

@@ -1,7 +1,7 @@
 """Quantisation in groups: alone, into packed caches, and fused for DeepSeek-V4.
 
 Inputs are bf16 or fp16, with rows aligned to 16 bytes. A token with a negative slot is padding, and
-is skipped. docs/cache-writers.md has the layouts and the scale rules.
+is skipped. docs/ops/cache-writers.md has the layouts and the scale rules.
 """
 
 from typing import Literal

@@ -1,4 +1,4 @@
-"""RoPE fused with a cast to fp8 and with a cache write. docs/rope.md has the limits."""
+"""RoPE fused with a cast to fp8 and with a cache write. docs/ops/rope.md has the limits."""
 
 import torch
 from torch import Tensor

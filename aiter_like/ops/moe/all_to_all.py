@@ -1,4 +1,4 @@
-"""Sending tokens to the ranks of their experts, and summing what returns. See docs/moe.md."""
+"""Sends tokens to the ranks of their experts, and sums what returns. See docs/ops/moe.md."""
 
 from collections.abc import Sequence
 from typing import Literal, Protocol
