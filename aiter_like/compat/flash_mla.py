@@ -8,7 +8,7 @@ from torch import Tensor
 from aiter_like.compat._requests import even_indptr
 from aiter_like.compat._unsupported import refuse_unless_default
 from aiter_like.ops.attention.mla import mla_attention
-from aiter_like.ops.attention.sparse import ExtraKeys, attend_to_slots
+from aiter_like.ops.attention.sparse import ExtraKeys, sparse_mla_attention
 from aiter_like.ops.checks import require_tensors
 from aiter_like.ops.kv_cache.formats import MLACacheLayout, require_readable_pages, split_mla_cache
 
@@ -93,17 +93,12 @@ def flash_mla_with_kvcache(
             return ExtraKeys(ckv, kpe, slots.flatten(0, 1), lens, scale)
 
         latent_dim = width - 64 if is_fp8_kvcache else _VALUE_DIM
-        out, lse = attend_to_slots(
+        name = "extra_indices_in_kvcache"
+        extra: Any = extra_k_cache, name, extra_indices_in_kvcache, extra_topk_length
+        out, lse = sparse_mla_attention(
             *_parts(q.flatten(0, 1), latent_dim),
-            keys(k_cache, "indices", indices, topk_length),
-            None
-            if extra_k_cache is None
-            else keys(
-                extra_k_cache,
-                "extra_indices_in_kvcache",
-                extra_indices_in_kvcache,
-                extra_topk_length,
-            ),
+            **keys(k_cache, "indices", indices, topk_length)._asdict(),
+            extra=None if extra_k_cache is None else keys(*extra),
             sm_scale=sm_scale,
             value_includes_pe=latent_dim < _VALUE_DIM,
             sinks=attn_sink,
@@ -127,14 +122,16 @@ def flash_mla_sparse_fwd(
     require_tensors(op, q=(q, 3), kv=(kv, 3), indices=(indices, 3))
     _require_widths(op, q, d_v)
     cache, slots = _one_head(op, kv)[None], _one_head(op, indices)
-    out, lse, max_logits = attend_to_slots(
+    out, lse, max_logits = sparse_mla_attention(
         *_parts(q, _VALUE_DIM),
-        ExtraKeys(*_parts(cache, _VALUE_DIM), slots, topk_length),
+        *_parts(cache, _VALUE_DIM),
+        slots,
+        slot_lens=topk_length,
         sm_scale=sm_scale,
         sinks=attn_sink,
         return_lse=True,
         return_max_logits=True,
-        skips_bad_slots=True,
+        skip_bad_slots=True,
     )
     return out, max_logits, _empty_rows_flipped(lse)
 

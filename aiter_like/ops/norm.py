@@ -5,51 +5,38 @@ In every op `input` is [tokens, width] or [tokens, heads, width], bf16 or fp16, 
 launches always overlap on GPUs that can do so.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from aiter_like.jit.decorator import compile_ops
 
-_IN_PLACE = [("out", "input")]
 
-
-@compile_ops("norm", mutates=("out",), in_place=_IN_PLACE)
 def _rmsnorm(input: Tensor, weight: Tensor, out: Tensor, eps: float, is_gemma: bool) -> None: ...
 
 
-@compile_ops("norm", mutates=("out",), in_place=_IN_PLACE, function="rmsnorm")
-def _gemma_rmsnorm(
-    input: Tensor, weight: Tensor, out: Tensor, eps: float, is_gemma: bool
-) -> None: ...
-
-
-@compile_ops("norm", mutates=("input", "residual"))
 def _fused_add_rmsnorm(
     input: Tensor, residual: Tensor, weight: Tensor, eps: float, is_gemma: bool
 ) -> None: ...
 
 
-@compile_ops("norm", mutates=("input", "residual"), function="fused_add_rmsnorm")
-def _gemma_fused_add_rmsnorm(
-    input: Tensor, residual: Tensor, weight: Tensor, eps: float, is_gemma: bool
-) -> None: ...
-
-
-@compile_ops("norm", mutates=("out",))
 def _rmsnorm_quant(
     input: Tensor, residual: Tensor | None, weight: Tensor, out: Tensor, scale: Tensor | None,
     scale_value: float, eps: float,
 ) -> None: ...  # fmt: skip
 
 
-@compile_ops("norm", mutates=("residual", "out"), function="rmsnorm_quant")
-def _fused_add_rmsnorm_quant(
-    input: Tensor, residual: Tensor, weight: Tensor, out: Tensor, scale: Tensor | None,
-    scale_value: float, eps: float,
-) -> None: ...  # fmt: skip
+_to_out = partial(compile_ops, "norm", mutates=("out",), in_place=[("out", "input")])
+_in_place = partial(compile_ops, "norm", mutates=("input", "residual"))
+_plain, _gemma = _to_out()(_rmsnorm), _to_out(name="gemma_rmsnorm")(_rmsnorm)
+_add = _in_place()(_fused_add_rmsnorm)
+_gemma_add = _in_place(name="gemma_fused_add_rmsnorm")(_fused_add_rmsnorm)
+_quant = compile_ops("norm", mutates=("out",))(_rmsnorm_quant)
+_add_quant = _in_place(mutates=("residual", "out"), name="fused_add_rmsnorm_quant")(_rmsnorm_quant)
 
 
-@compile_ops("norm", mutates=("out",), in_place=_IN_PLACE)
+@_to_out()
 def _layernorm(input: Tensor, gemma: Tensor, beta: Tensor, out: Tensor, eps: float) -> None: ...
 
 
@@ -71,7 +58,7 @@ def rmsnorm(
     """
     if out is None:
         out = torch.empty_like(input)
-    _rmsnorm(input, weight, out, eps, False)
+    _plain(input, weight, out, eps, False)
     return out
 
 
@@ -85,7 +72,7 @@ def gemma_rmsnorm(
     """`rmsnorm` with `1 + weight` for the weight."""
     if out is None:
         out = torch.empty_like(input)
-    _gemma_rmsnorm(input, weight, out, eps, True)
+    _gemma(input, weight, out, eps, True)
     return out
 
 
@@ -100,7 +87,7 @@ def fused_add_rmsnorm(
 
     The norm sees the sum before it is rounded.
     """
-    _fused_add_rmsnorm(input, residual, weight, eps, False)
+    _add(input, residual, weight, eps, False)
 
 
 def gemma_fused_add_rmsnorm(
@@ -111,7 +98,7 @@ def gemma_fused_add_rmsnorm(
     enable_pdl: bool | None = None,
 ) -> None:
     """`fused_add_rmsnorm` with `1 + weight` for the weight."""
-    _gemma_fused_add_rmsnorm(input, residual, weight, eps, True)
+    _gemma_add(input, residual, weight, eps, True)
 
 
 def rmsnorm_quant(
@@ -127,7 +114,7 @@ def rmsnorm_quant(
     out: the input's shape, in any e4m3 or e5m2 flavour.
     scale: a float, or one fp32 element on the device.
     """
-    _rmsnorm_quant(input, None, weight, out, *_tensor_or_value(scale), eps)
+    _quant(input, None, weight, out, *_tensor_or_value(scale), eps)
 
 
 def fused_add_rmsnorm_quant(
@@ -142,7 +129,7 @@ def fused_add_rmsnorm_quant(
     """`residual` becomes the sum of the two, and `out` its `rmsnorm_quant`. `input` is kept."""
     if residual is None:
         raise TypeError("fused_add_rmsnorm_quant: residual must be a tensor, got NoneType")
-    _fused_add_rmsnorm_quant(input, residual, weight, out, *_tensor_or_value(scale), eps)
+    _add_quant(input, residual, weight, out, *_tensor_or_value(scale), eps)
 
 
 def layernorm(

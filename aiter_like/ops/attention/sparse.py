@@ -72,6 +72,7 @@ def sparse_mla_attention(
     batch_invariant: bool = False,
     out: Tensor | None = None,
     return_lse: bool = False,
+    skip_bad_slots: bool = False,
 ) -> Any:
     """`mla_attention` in which each query token sees its own list of keys, in decode or prefill.
 
@@ -86,35 +87,8 @@ def sparse_mla_attention(
         it sees no key.
     plan: from `plan_attention`, given each token's number of entries as `kv_lens`. It cannot be
         combined with `extra`.
+    skip_bad_slots: a slot past its cache is padding, as in FlashMLA, and not a fault.
     """
-    keys = ExtraKeys(ckv_cache, kpe_cache, slots, slot_lens, ckv_scale, kpe_scale)
-    result = attend_to_slots(
-        q_nope, q_pe, keys, extra, sm_scale=sm_scale, q_scale=q_scale,
-        value_includes_pe=value_includes_pe, sinks=sinks, plan=plan,
-        batch_invariant=batch_invariant, out=out, return_lse=return_lse,
-        return_max_logits=return_max_logits,
-    )  # fmt: skip
-    return result if len(result) > 1 else result[0]
-
-
-def attend_to_slots(
-    q_nope: Tensor,
-    q_pe: Tensor | None,
-    keys: ExtraKeys,
-    extra: ExtraKeys | None = None,
-    *,
-    sm_scale: float,
-    return_lse: bool,
-    return_max_logits: bool = False,
-    q_scale: Tensor | float | None = None,
-    value_includes_pe: bool = False,
-    sinks: Tensor | None = None,
-    plan: AttentionPlan | None = None,
-    batch_invariant: bool = False,
-    out: Tensor | None = None,
-    skips_bad_slots: bool = False,
-) -> tuple[Tensor, ...]:
-    """The op's body. The adapters call it too, since FlashMLA skips a slot past the cache."""
     op = "sparse_mla_attention"
     tokens, heads, width = checked_shape(op, "q_nope", q_nope, 3)
     if extra is not None:
@@ -138,10 +112,12 @@ def attend_to_slots(
         ckv_scale = scale_tensor(op, prefix + "ckv_scale", of.ckv_scale, q_nope)
         return *of[:4], ckv_scale, scale_tensor(op, prefix + "kpe_scale", of.kpe_scale, q_nope)
 
+    keys = ExtraKeys(ckv_cache, kpe_cache, slots, slot_lens, ckv_scale, kpe_scale)
     arguments: tuple[Any, ...] = (
         q_nope, q_pe, *fields(keys), *fields(extra, "extra_"),
         scale_tensor(op, "q_scale", q_scale, q_nope), sinks, sm_scale, value_includes_pe,
-        batch_invariant, skips_bad_slots, planned, out, lse, top,
+        batch_invariant, skip_bad_slots, planned, out, lse, top,
     )  # fmt: skip
     _sparse_mla_attention(*arguments)
-    return tuple(tensor for tensor in (out, lse, top) if tensor is not None)
+    results = tuple(tensor for tensor in (out, lse, top) if tensor is not None)
+    return results if len(results) > 1 else out
