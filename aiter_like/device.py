@@ -30,7 +30,7 @@ def best_device() -> torch.device:
 
 
 def native_e4m3(device: torch.device) -> torch.dtype:
-    """The flavour that the GPU converts. aiter's ops use it where no tensor names one."""
+    """The e4m3 format that the GPU converts. aiter's ops use it where no tensor names one."""
     is_amd = torch.version.hip and device.type == "cuda"
     row = ARCHITECTURES.get(architecture(device).partition(":")[0]) if is_amd else None
     return row.fp8 if row and row.fp8 else torch.float8_e4m3fn

@@ -62,7 +62,7 @@ class Loop:
     inner_lap: dict[str, int] | None = None  # the work of an inner loop that goes round once more
 
 
-# What marks each way to dequantise a pair of codes, on gfx942 and on gfx950.
+# What marks each way to dequantise a pair of fp8 values, on gfx942 and on gfx950.
 _DEQUANTIZING: dict[int, dict[str, tuple[str, ...]]] = {
     1: {", fp8": ("v_cvt_pk_f32_fp8", "v_perm"), ", fp8, any scale": ("v_pk_fma_f32", "v_perm")},
     2: {", fp8": ("v_cvt_scalef32",), ", fp8, any scale": ("v_pk_mul_f32",)},

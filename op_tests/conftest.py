@@ -80,10 +80,10 @@ def _with_idle_tokens(op):
     return padded
 
 
-@pytest.fixture(params=["narrow", "invariant", "wide"])
+@pytest.fixture(params=["decode", "invariant", "prefill"])
 def batch_invariant(request, monkeypatch):
-    """Sends a test's few queries down each road of paged and ragged attention."""
-    if request.param == "wide":
+    """Sends a test's few queries to each kind of kernel of paged and ragged attention."""
+    if request.param == "prefill":
         for name in ("paged_attention", "ragged_attention"):
             monkeypatch.setattr(aiter_like, name, _with_idle_tokens(getattr(aiter_like, name)))
     return request.param == "invariant"

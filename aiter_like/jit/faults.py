@@ -86,9 +86,9 @@ def raise_before(op: str) -> None:
 def synchronize(device: torch.device | str | int | None = None) -> None:
     """Waits for a GPU's work (default: the current one), then raises a fault that a kernel left.
 
-    A kernel that meets an index past its table skips that token and leaves a note. The note
-    becomes an `IndexError` here or in the same thread's next op call, whichever comes first, and
-    only once. Notes from graphs and from threads that have ended are raised here in any thread.
+    A kernel that finds an index past its table skips that token and reports a fault. That becomes
+    an `IndexError` here or in the same thread's next op call, whichever comes first, and only
+    once. Faults from graphs and from threads that have ended are raised here in any thread.
     """
     is_cpu = not isinstance(device, int | None) and torch.device(device).type == "cpu"
     if torch.cuda.is_initialized() and not is_cpu:

@@ -111,7 +111,7 @@ def rmsnorm_quant(
 ) -> None:
     """`out` becomes `rmsnorm(input, weight) / scale`, saturated to its range.
 
-    out: the input's shape, in any e4m3 or e5m2 flavour.
+    out: the input's shape, in any e4m3 or e5m2 format.
     scale: a float, or one fp32 element on the device.
     """
     _quant(input, None, weight, out, *_tensor_or_value(scale), eps)

@@ -30,7 +30,7 @@ def e8m0_scale(byte: Tensor) -> Tensor:
 def group_quantize(
     x: Tensor, dtype: torch.dtype, group_size: int, least_amax: float = 1e-8
 ) -> tuple[Tensor, Tensor]:
-    """fp8 codes, and the e8m0 byte of the least power of two that brings each group in range."""
+    """fp8 values, and the e8m0 byte of the least power of two that brings each group in range."""
     groups = x.float().unflatten(-1, (-1, group_size))
     ratio = groups.abs().amax(-1).clamp(min=least_amax) * (1 / torch.finfo(dtype).max)
     mantissa, exponent = torch.frexp(ratio)
@@ -38,10 +38,11 @@ def group_quantize(
     return cast(groups / e8m0_scale(byte)[..., None], dtype).flatten(-2), byte
 
 
-def group_dequantize(codes: Tensor, scales: Tensor) -> Tensor:
+def group_dequantize(quantized: Tensor, scales: Tensor) -> Tensor:
     """`scales` is [..., groups], in fp32 or e8m0."""
     factors = scales if scales.dtype == torch.float32 else e8m0_scale(scales)
-    return (codes.float().unflatten(-1, (scales.shape[-1], -1)) * factors[..., None]).flatten(-2)
+    groups = quantized.float().unflatten(-1, (scales.shape[-1], -1))
+    return (groups * factors[..., None]).flatten(-2)
 
 
 def raw(x: Tensor) -> Tensor:

@@ -14,19 +14,19 @@ using Tensors = std::vector<TensorView>;
 using OptionalInt = std::optional<int64_t>;
 
 // ops/moe/endpoint.py has the same two.
-constexpr int64_t kAreaAlignment = 128, kMailboxBytes = 2048;
-static_assert(sizeof(Mailbox) <= kMailboxBytes && offsetof(Mailbox, tallies) == 0);
+constexpr int64_t kAreaAlignment = 128, kSignalPadBytes = 2048;
+static_assert(sizeof(SignalPad) <= kSignalPadBytes && offsetof(SignalPad, headers) == 0);
 
 constexpr int64_t kMaxRowBytes = 1 << 24;
 constexpr int kCombineChunk = 8;
 
 int64_t row_bytes(const TensorView& tensor) { return tensor.size(-1) * tensor.item_bytes; }
 
-// Kernels count pieces of rows, each of 128 bytes or more, in 32 bits.
-void check_piece_count(const Call& call, const Payloads& payloads, int64_t rows) {
-  int64_t pieces = 0;
-  for (int i = 0; i < payloads.count; ++i) pieces += ceil_div(payloads.item[i].row_bytes, 128);
-  call.count("a rank's payload bytes / 128", pieces * rows);
+// Kernels count segments of rows, each of 128 bytes or more, in 32 bits.
+void check_segment_count(const Call& call, const Payloads& payloads, int64_t rows) {
+  int64_t segments = 0;
+  for (int i = 0; i < payloads.count; ++i) segments += ceil_div(payloads.item[i].row_bytes, 128);
+  call.count("a rank's payload bytes / 128", segments * rows);
 }
 
 // `rows` is [source rank, row, width].
@@ -62,7 +62,7 @@ Ranks peer_ranks(const Call& call, const Tensors& workspace, int64_t rank, int64
   check_rank(call, rank, workspace.size());
   Ranks ranks{{}, int(workspace.size()), int(rank), int(std::max<int64_t>(on_this_gpu, 1))};
   for (int r = 0; r < ranks.count; ++r) {
-    check(workspace[r]).dtype({kU8}).shape_of(workspace[0]).at_least(0, kMailboxBytes);
+    check(workspace[r]).dtype({kU8}).shape_of(workspace[0]).at_least(0, kSignalPadBytes);
     check(workspace[r]).shape({any("bytes")}).dense_rows(16);
     ranks.memory[r] = workspace[r].data;
   }
@@ -78,7 +78,8 @@ Ranks local_ranks(const Call& call, const TensorView& buffer, int64_t rank) {
   return ranks;
 }
 
-Meeting meeting(const Call& call, const TensorView& workspace, double timeout, uint32_t signature) {
+PeerBarrier barrier(const Call& call, const TensorView& workspace, double timeout,
+                    uint32_t signature) {
   return {uint64_t(std::clamp(timeout * 1e9, 1., 1e18)), signature,
           call.fault(workspace, "timed out waiting for rank {}, and is unusable on every rank",
                      FaultSite::kTimeoutError),
@@ -87,12 +88,12 @@ Meeting meeting(const Call& call, const TensorView& workspace, double timeout, u
                      "runtime_max_tokens_per_rank, payloads, num_experts or workspace size")};
 }
 
-// A kernel launched early would hold places that other ranks on this GPU need.
+// A kernel launched early would hold compute units that other ranks on this GPU need.
 Stream stream_for(const Call& call, const Ranks& ranks) {
   return call.stream(ranks.on_this_gpu == 1);
 }
 
-Strided<1> tallies_in(char* mailbox) { return {mailbox, {sizeof(Tally)}, kI32}; }
+Strided<1> headers_in(char* signal_pad) { return {signal_pad, {sizeof(DispatchHeader)}, kI32}; }
 
 Fault bad_expert(const Call& call, const TensorView& experts) {
   return call.fault(experts, "holds an id past the last expert");
@@ -136,7 +137,7 @@ DispatchParams dispatch_params(const Call& call, const TensorView& experts, cons
     check(payload).shape({tokens, any("width")}).dense_rows();
     append(p.payloads, payload.unsqueeze(0));
   }
-  check_piece_count(call, p.payloads, rows);
+  check_segment_count(call, p.payloads, rows);
   return p;
 }
 
@@ -168,15 +169,15 @@ TensorView arrived(const TensorView& payload, char* data, int64_t ranks, int64_t
   return view;
 }
 
-void sanitize(const Call& call, const TensorView& ids, Strided<1> tallies, int64_t invalid_id,
+void sanitize(const Call& call, const TensorView& ids, Strided<1> headers, int64_t invalid_id,
               const Stream& stream) {
-  launch(SanitizeParams{strided<3>(ids), tallies, invalid_id, FastDiv::by(ids.size(2)),
+  launch(SanitizeParams{strided<3>(ids), headers, invalid_id, FastDiv::by(ids.size(2)),
                         int(ids.size(0)), call.count("ids per rank", ids.size(1) * ids.size(2))},
          stream);
 }
 
-CopyRowsParams copy_params(const Tensors& from, const Tensors& to, Strided<1> tallies) {
-  CopyRowsParams p{.tallies = tallies, .ranks = int(from[0].size(0)), .rows = int(from[0].size(1))};
+CopyRowsParams copy_params(const Tensors& from, const Tensors& to, Strided<1> headers) {
+  CopyRowsParams p{.headers = headers, .ranks = int(from[0].size(0)), .rows = int(from[0].size(1))};
   for (size_t i = 0; i < from.size(); ++i) {
     check(to.at(i)).shape_of(from[i]).dtype_of(from[i]).contiguous();
     append(p.payloads, from[i]);
@@ -195,7 +196,7 @@ void check_combine_payload(const Call& call, const TensorView& payload, int64_t 
                "have a width that is a multiple of ", kCombineChunk, ", got ", payload.size(2));
   Payloads one{};
   append(one, payload);
-  check_piece_count(call, one, rows);
+  check_segment_count(call, one, rows);
   check(out)
       .shape({any("tokens"), Dim("hidden", payload.size(2))})
       .dtype_of(payload)
@@ -229,9 +230,9 @@ void moe_a2a_dispatch(const Call& call, const TensorView& experts, const Tensors
   check_id_payload(call, payloads, id_payload, invalid_id);
   const int64_t end = place_areas(p.payloads, start, ranks.count * rows, p.offsets);
   check(workspace[0]).at_least(0, end);
-  call.require(start >= kMailboxBytes && start % kAreaAlignment == 0, "bad start ", start);
+  call.require(start >= kSignalPadBytes && start % kAreaAlignment == 0, "bad start ", start);
   p.start = start;
-  p.tally_offset = rank * sizeof(Tally);
+  p.header_offset = rank * sizeof(DispatchHeader);
 
   char* const own = ranks.memory[rank];
   uint32_t signature = hashed(hashed(hashed(1, rows), num_experts), start);
@@ -242,18 +243,18 @@ void moe_a2a_dispatch(const Call& call, const TensorView& experts, const Tensors
     p.offsets[i] += rank * rank_bytes;
     signature = hashed(hashed(signature, rank_bytes), int(payloads[i].dtype));
   }
-  p.meeting = meeting(call, workspace[0], timeout, signature);
+  p.barrier = barrier(call, workspace[0], timeout, signature);
 
   const Stream stream = stream_for(call, ranks);
   launch(p, stream);
-  if (!copies.empty()) launch(copy_params(received, copies, tallies_in(own)), stream);
+  if (!copies.empty()) launch(copy_params(received, copies, headers_in(own)), stream);
   if (!invalid_id) return;
-  sanitize(call, (copies.empty() ? received : copies)[*id_payload], tallies_in(own), *invalid_id,
+  sanitize(call, (copies.empty() ? received : copies)[*id_payload], headers_in(own), *invalid_id,
            stream);
 }
 AL_EXPORT(moe_a2a_dispatch);
 
-// Peers read the payload from right after the mailbox, where it is copied unless it lies there.
+// Peers read the payload from right after the signal pad, where it is copied unless it lies there.
 void moe_a2a_combine(const Call& call, const TensorView& payload, const Tensors& workspace,
                      const TensorView& routes, const TensorView& out, int64_t rows, int64_t rank,
                      int64_t top_k, bool payload_in_workspace, int64_t ranks_on_this_gpu,
@@ -262,23 +263,23 @@ void moe_a2a_combine(const Call& call, const TensorView& payload, const Tensors&
   check_combine_payload(call, payload, ranks.count, rows, out);
   CombineParams p = combine_params(routes, out, ranks, rows, top_k);
   const int64_t rank_bytes = rows * row_bytes(payload);
-  p.offset = kMailboxBytes + rank * rank_bytes;
-  p.end = kMailboxBytes + ranks.count * rank_bytes;
+  p.offset = kSignalPadBytes + rank * rank_bytes;
+  p.end = kSignalPadBytes + ranks.count * rank_bytes;
   check(workspace[0]).at_least(0, p.end);
   const uint32_t signature = hashed(hashed(hashed(2, rows), p.hidden), int(payload.dtype));
-  p.meeting = meeting(call, workspace[0], timeout, signature);
+  p.barrier = barrier(call, workspace[0], timeout, signature);
 
   char* const own = ranks.memory[rank];
   Stream stream = stream_for(call, ranks);
   if (payload_in_workspace || (payload.data >= own && payload.data < own + p.end)) {
     check(payload).contiguous().require(
-        payload.data == own + kMailboxBytes,
+        payload.data == own + kSignalPadBytes,
         "start at the combine payload's place in this rank's workspace, if it is in that area or "
         "payload_in_workspace is set");
   } else {
-    const TensorView area = arrived(out, own + kMailboxBytes, ranks.count, rows, rank_bytes);
-    launch(copy_params({payload}, {area}, tallies_in(own)), stream);
-    // Combining may start early: by then the copy has all its places, and it waits for nobody.
+    const TensorView area = arrived(out, own + kSignalPadBytes, ranks.count, rows, rank_bytes);
+    launch(copy_params({payload}, {area}, headers_in(own)), stream);
+    // Combining may start early: by then all of the copy is resident, and it waits for nobody.
     stream.overlap_launch = true;
   }
   launch(p, stream);
@@ -295,11 +296,11 @@ void moe_a2a_sanitize_expert_ids(const Call& call, const TensorView& expert_ids,
       .dtype(kIndexTypes)
       .writable();
   check_invalid_id(call, expert_ids, invalid_id);
-  sanitize(call, expert_ids, tallies_in(ranks.memory[rank]), invalid_id, stream_for(call, ranks));
+  sanitize(call, expert_ids, headers_in(ranks.memory[rank]), invalid_id, stream_for(call, ranks));
 }
 AL_EXPORT(moe_a2a_sanitize_expert_ids);
 
-// ---- Around a collective. `messages` is [ranks, bytes]: a tally, then the payloads' areas.
+// ---- Around a collective. `messages` is [ranks, bytes]: a header, then the payloads' areas.
 
 // Also checks what `moe_a2a_unpack` will be given, so that nothing is refused once it is sent.
 void moe_a2a_pack(const Call& call, const TensorView& experts, const Tensors& payloads,
@@ -331,7 +332,7 @@ void moe_a2a_unpack(const Call& call, const TensorView& experts, const Tensors& 
   p.bad_expert = bad_expert(call, experts);
   p.self = ranks.self;
   launch(p, call.stream());
-  if (invalid_id) sanitize(call, received[*id_payload], p.tallies, *invalid_id, call.stream());
+  if (invalid_id) sanitize(call, received[*id_payload], p.headers, *invalid_id, call.stream());
 }
 AL_EXPORT(moe_a2a_unpack);
 

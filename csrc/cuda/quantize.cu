@@ -1,4 +1,4 @@
-#include "kernels/quantize/gather_codes.h"
+#include "kernels/quantize/gather_quantized.h"
 #include "kernels/quantize/group_quant.h"
 #include "kernels/quantize/norm_rope_quant.h"
 
@@ -10,7 +10,7 @@ void launch(const GroupQuantParams& p, const Stream& stream) {
 }
 
 void launch(const GatherCodesParams& p, const Stream& stream) {
-  GatherCodes<128, 64, 4>::launch(p, stream);
+  GatherQuantized<128, 64, 4>::launch(p, stream);
 }
 
 // Scattered rows gain from more resident blocks, up to the most that do not spill, and dense rows

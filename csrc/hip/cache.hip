@@ -3,7 +3,7 @@
 
 namespace aiter_like {
 
-// Not measured. Teams of 16 lanes reduce with DPP alone, and keep four 16-byte loads in flight.
+// Not measured. Subwarps of 16 lanes reduce with DPP alone, and keep four 16-byte loads in flight.
 void launch(const FusedMLACacheParams& p, const Stream& stream) {
   with_16bit_type(p.dtype, [&]<class X>(X) {
     if (p.latent_dim <= 512) return FusedMLACache<X, TeamRow<16, 4>, 8, 4>::launch(p, stream);

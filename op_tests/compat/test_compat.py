@@ -119,9 +119,9 @@ def test_a_program_for_aiter_runs(device):
     def row(tokens, dtype=aiter.dtypes.bf16):
         x = torch.randn(tokens, 128, dtype=dtype, device=device)
         out, us = normed(x, x[0])
-        codes, scales = aiter.per_group_quant_hip(out, quant_dtype=aiter.dtypes.fp8)
+        quantized, scales = aiter.per_group_quant_hip(out, quant_dtype=aiter.dtypes.fp8)
         expected = torch.rms_norm(x.float(), (128,), x[0].float(), 1e-6)
-        return {"us": us, "err": checkAllclose(codes.float() * scales, expected, rtol=0.07)}
+        return {"us": us, "err": checkAllclose(quantized.float() * scales, expected, rtol=0.07)}
 
     result = row(5)
     assert result.pop("us") > 0

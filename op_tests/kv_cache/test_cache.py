@@ -157,8 +157,8 @@ def test_a_scale_is_the_least_power_of_two_that_covers_its_group(device, dtype, 
 def test_scales_start_the_spare_part_and_are_padded_to_eight(device, is_nope_first):
     key = torch.ones(448, dtype=BF16)
     entry = raw(write_key(device, key, OCP, is_nope_first=is_nope_first)).flatten().tolist()
-    codes, spare = [0x78] * 448, [119] * 7 + [0] + [MARKER] * 56
-    assert entry == (codes + spare if is_nope_first else spare + codes)
+    quantized, spare = [0x78] * 448, [119] * 7 + [0] + [MARKER] * 56
+    assert entry == (quantized + spare if is_nope_first else spare + quantized)
 
 
 @pytest.mark.parametrize("dtype", [OCP, FNUZ])
@@ -192,22 +192,22 @@ def quantize_queries(device, values, dtype):
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_every_16_bit_value_rounds_and_saturates_to_fp8(device, dtype, fp8):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
-    codes = quantize_queries(device, values, fp8)
-    assert torch.equal(codes.float().isnan(), values.isnan())
+    quantized = quantize_queries(device, values, fp8)
+    assert torch.equal(quantized.float().isnan(), values.isnan())
     numbers = ~values.isnan()
-    assert torch.equal(raw(codes)[numbers], raw(cast(values.float(), fp8))[numbers])
+    assert torch.equal(raw(quantized)[numbers], raw(cast(values.float(), fp8))[numbers])
 
 
 @pytest.mark.parametrize(
-    ("dtype", "codes"), [(OCP, [0x80, 0x38, 0x7E, 0xFE]), (FNUZ, [0x00, 0x40, 0x7F, 0xFF])]
+    ("dtype", "bits"), [(OCP, [0x80, 0x38, 0x7E, 0xFE]), (FNUZ, [0x00, 0x40, 0x7F, 0xFF])]
 )
-def test_the_fp8_flavour_follows_the_tensor(device, dtype, codes):
+def test_the_fp8_format_follows_the_tensor(device, dtype, bits):
     values = torch.tensor([-1e-6, 1, 1e4, -torch.inf], dtype=BF16).repeat(128)
-    assert raw(quantize_queries(device, values, dtype))[:4].tolist() == codes
+    assert raw(quantize_queries(device, values, dtype))[:4].tolist() == bits
 
 
 @pytest.mark.parametrize("dtype", [OCP, FNUZ])
-def test_every_fp8_code_is_read_back(device, dtype):
+def test_every_fp8_value_is_read_back(device, dtype):
     entry = torch.cat([torch.arange(256), torch.full((64,), 127)]).to(torch.uint8)
     cache = entry.view(dtype).view(1, 1, 1, -1)
     slots = torch.zeros(1, dtype=torch.int64, device=device)

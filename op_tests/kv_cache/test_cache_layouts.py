@@ -17,24 +17,26 @@ PAGES, PAGE_SIZE = 3, 6
 OPTIONS = {"flashmla_v32": {}, "flashmla_v4": {}, "aiter_v4": {"group_size": 64}}
 
 
-def packed(device, layout, code_dtype=OCP):
-    """A cache as bytes, and its codes, rotary keys and scales."""
+def packed(device, layout, fp8_format=OCP):
+    """A cache as bytes, and its fp8 values, rotary keys and scales."""
     rows = (PAGES, PAGE_SIZE)
-    codes = torch.randn(*rows, 512 if layout == "flashmla_v32" else 448, device=device)
-    codes = codes.to(code_dtype)
+    quantized = torch.randn(*rows, 512 if layout == "flashmla_v32" else 448, device=device)
+    quantized = quantized.to(fp8_format)
     pe = torch.randn(*rows, 64, device=device).bfloat16()
     scales = torch.randint(120, 130, (*rows, 7), dtype=torch.uint8, device=device)
     if layout == "flashmla_v32":
         scales = torch.rand(*rows, 4, device=device)
-        cache = torch.cat([x.view(torch.uint8) for x in (codes, scales, pe)], -1)
+        cache = torch.cat([x.view(torch.uint8) for x in (quantized, scales, pe)], -1)
     elif layout == "flashmla_v4":
-        values = torch.cat([raw(codes), pe.view(torch.uint8)], -1).flatten(1)
+        values = torch.cat([raw(quantized), pe.view(torch.uint8)], -1).flatten(1)
         padded = torch.nn.functional.pad(scales, (0, 1)).flatten(1)
         gap = values[:, : -PAGE_SIZE * 584 % 576]  # FlashMLA's pages are a multiple of 576 apart
         cache = torch.cat([values, padded, gap], 1)[:, : PAGE_SIZE * 584].view(*rows, 584)
     else:
-        cache = torch.cat([raw(codes), scales.repeat_interleave(2, -1), raw(codes)[..., :50]], -1)
-    return cache[:, :, None], codes, pe, scales
+        cache = torch.cat(
+            [raw(quantized), scales.repeat_interleave(2, -1), raw(quantized)[..., :50]], -1
+        )
+    return cache[:, :, None], quantized, pe, scales
 
 
 CASES = [
@@ -47,11 +49,11 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("layout", "dtype", "code_dtype"), CASES)
-def test_the_views_are_the_fields_and_dequantise(device, layout, dtype, code_dtype):
-    cache, codes, pe, scales = packed(device, layout, code_dtype)
+@pytest.mark.parametrize(("layout", "dtype", "fp8_format"), CASES)
+def test_the_views_are_the_fields_and_dequantise(device, layout, dtype, fp8_format):
+    cache, quantized, pe, scales = packed(device, layout, fp8_format)
     views = aiter_like.split_mla_cache(cache.view(dtype), layout, **OPTIONS[layout])
-    assert_same_bits(views.ckv_cache, codes)
+    assert_same_bits(views.ckv_cache, quantized)
     assert torch.equal(raw(views.ckv_scale), raw(scales))
     if layout == "aiter_v4":
         assert views.kpe_cache is None
@@ -65,7 +67,7 @@ def test_the_views_are_the_fields_and_dequantise(device, layout, dtype, code_dty
     rows = aiter_like.dequantize_mla_cache(
         cache.view(dtype), slots, layout, k_pe_cache=apart, **OPTIONS[layout]
     )
-    expected = torch.cat([group_dequantize(codes, scales).bfloat16(), pe], -1)
+    expected = torch.cat([group_dequantize(quantized, scales).bfloat16(), pe], -1)
     assert_same_bits(rows[:, 0], expected.flatten(0, 1)[slots])
 
 

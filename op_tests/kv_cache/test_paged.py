@@ -168,12 +168,12 @@ def test_pages_past_32_bit_offsets(device):
     assert not cache[:2].any()
 
 
-@pytest.mark.parametrize(("dtype", "codes"), [(OCP, [0x80, 0x38, 0x7E]), (FNUZ, [0, 0x40, 0x7F])])
-def test_the_fp8_flavour_follows_the_cache(device, dtype, codes):
+@pytest.mark.parametrize(("dtype", "bits"), [(OCP, [0x80, 0x38, 0x7E]), (FNUZ, [0, 0x40, 0x7F])])
+def test_the_fp8_format_follows_the_cache(device, dtype, bits):
     a = slot_arguments(device, CONCAT, tokens=1, cache_dtype=dtype)
     a["kv_c"][0, :3] = torch.tensor([-1e-6, 1, 1e4])
     aiter_like.concat_and_cache_mla(**{**a, "scale": None})
-    assert raw(a["kv_cache"]).flatten(0, 1)[a["slot_mapping"]][0, :3].tolist() == codes
+    assert raw(a["kv_cache"]).flatten(0, 1)[a["slot_mapping"]][0, :3].tolist() == bits
 
 
 @pytest.mark.parametrize("name", [APPEND, APPEND_MLA, CONCAT, FLASH, TRANSPOSED])

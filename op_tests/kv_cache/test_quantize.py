@@ -75,10 +75,10 @@ def test_groups_between_guards(device, data):
 @pytest.mark.parametrize("dtype", [torch.int8, OCP, FNUZ])
 def test_groups_of_zeros_tiny_values_and_ones(device, dtype, scale_type):
     x = torch.tensor([0, 1e-38, 1], device=device).repeat_interleave(64)[None].bfloat16()
-    codes, scales = per_group_quant_hip(x, None, dtype, 64, scale_type=scale_type)
+    quantized, scales = per_group_quant_hip(x, None, dtype, 64, scale_type=scale_type)
     assert ((scales.float() > 0) & scales.float().isfinite()).all()
     expected = x.float().round()
-    torch.testing.assert_close(group_dequantize(codes, scales), expected, rtol=2e-7, atol=0)
+    torch.testing.assert_close(group_dequantize(quantized, scales), expected, rtol=2e-7, atol=0)
 
 
 def test_aiters_static_scale_is_refused(device):

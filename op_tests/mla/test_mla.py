@@ -116,10 +116,10 @@ def test_uneven_batches_that_give_blocks_many_items(device, on_gpu, heads, scali
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("flavour", [OCP, FNUZ], ids=str)
-def test_rows_are_listed_in_several_batches_and_some_are_missing(device, flavour):
+@pytest.mark.parametrize("fp8_format", [OCP, FNUZ], ids=str)
+def test_rows_are_looked_up_in_several_batches_and_some_are_missing(device, fp8_format):
     options = {"heads": 40, "latent_dim": 64, "page_size": 3, "batch_invariant": True}
-    a = mla_arguments(device, [850], [2], cache_scaling=(flavour, "e8m0", 32), **options)
+    a = mla_arguments(device, [850], [2], cache_scaling=(fp8_format, "e8m0", 32), **options)
     a["page_table"][0, 1::7] = -1
     run_and_check_mla(a)
 

@@ -11,7 +11,7 @@ from aiter_like.testing.sparse.cases import sparse_arguments
 
 pytestmark = [
     pytest.mark.quick,
-    pytest.mark.parametrize("flavour", [torch.float8_e4m3fn, torch.float8_e4m3fnuz], ids=str),
+    pytest.mark.parametrize("fp8_format", [torch.float8_e4m3fn, torch.float8_e4m3fnuz], ids=str),
 ]
 
 # Each changes some or all of a cache's scales, which start as powers of two near 2^-7.
@@ -27,7 +27,7 @@ SCALES = {
 }
 
 
-def assert_codes_act_as_rounded_values(op, a, fields):
+def assert_fp8_acts_as_rounded_values(op, a, fields):
     """`fields` maps each fp8 argument to its scale's."""
     rounded = dict(a)
     for data, scale in fields.items():
@@ -41,19 +41,19 @@ def assert_codes_act_as_rounded_values(op, a, fields):
 
 @pytest.mark.parametrize("heads", [16, 40])
 @pytest.mark.parametrize("kind", SCALES)
-def test_codes_give_the_bits_of_their_rounded_values(device, flavour, kind, heads):
-    scaling = (flavour, "fp32", 64)
+def test_fp8_caches_give_the_bits_of_their_rounded_values(device, fp8_format, kind, heads):
+    scaling = (fp8_format, "fp32", 64)
     a = mla_arguments(device, [70], heads=heads, latent_dim=448, cache_scaling=scaling)
     a["q_nope"].zero_()  # so that huge keys score modestly
     a["ckv_scale"] = SCALES[kind](a["ckv_scale"])
-    assert_codes_act_as_rounded_values(aiter_like.mla_attention, a, {"ckv_cache": "ckv_scale"})
+    assert_fp8_acts_as_rounded_values(aiter_like.mla_attention, a, {"ckv_cache": "ckv_scale"})
 
 
 @pytest.mark.parametrize("heads", [16, 40])
 @pytest.mark.parametrize("kind", ["static", "fp32"])
 @pytest.mark.parametrize("is_sparse", [False, True], ids=["dense", "sparse"])
-def test_each_field_takes_any_scale(device, flavour, is_sparse, kind, heads):
-    scaling = (flavour, kind, 128)
+def test_each_field_takes_any_scale(device, fp8_format, is_sparse, kind, heads):
+    scaling = (fp8_format, kind, 128)
     options = {"heads": heads, "cache_scaling": scaling, "q_scaling": scaling}
     if is_sparse:
         op, a = aiter_like.sparse_mla_attention, sparse_arguments(device, 1, 70, **options)
@@ -64,7 +64,7 @@ def test_each_field_takes_any_scale(device, flavour, is_sparse, kind, heads):
         fields |= {"kpe_cache": "kpe_scale"}
     if kind == "static" and is_sparse:
         fields |= {"q_pe": "q_scale"}
-    elif kind == "static":  # with every field in fp8, the codes themselves would be multiplied
+    elif kind == "static":  # with every field in fp8, the matrix products would be in fp8
         a["q_pe"] = rows_at(a["q_pe"], a["q_scale"], (slice(None),)).bfloat16()
     a |= {scale: SCALES["any"](a[scale]) for scale in fields.values()}
-    assert_codes_act_as_rounded_values(op, a, fields)
+    assert_fp8_acts_as_rounded_values(op, a, fields)

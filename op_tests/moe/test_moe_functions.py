@@ -17,14 +17,14 @@ from aiter_like.testing.moe.cases import Case
 
 
 def round_of_functions(case, rank, workspace, metainfo):
-    terms = case.rows, rank, case.ranks, case.top_k
+    common = case.rows, rank, case.ranks, case.top_k
     received, offset = aiter_like.moe_a2a_dispatch(
-        case.experts[rank], case.payloads[rank], workspace, metainfo, *terms, case.num_experts
+        case.experts[rank], case.payloads[rank], workspace, metainfo, *common, case.num_experts
     )
     aiter_like.moe_a2a_sanitize_expert_ids(received[1], workspace, metainfo, rank, -7)
     received = [tensor.clone() for tensor in received]
     return received, aiter_like.moe_a2a_combine(
-        case.results[rank], case.tokens[rank], workspace, metainfo, *terms, offset
+        case.results[rank], case.tokens[rank], workspace, metainfo, *common, offset
     )
 
 

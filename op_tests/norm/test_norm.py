@@ -215,10 +215,10 @@ def test_aiters_plain_forms(device):
 def test_aiters_quantising_forms_compute_the_scales(device, data):
     pick = picker(data)
     group_size, width, dtype = pick(0, 32, 64, 128), pick(128, 384, 4096, 16512), pick(BF16, FP16)
-    code_dtype, scale_dtype = pick(torch.int8, OCP, FNUZ), pick(FP32, torch.uint8)
+    out_dtype, scale_dtype = pick(torch.int8, OCP, FNUZ), pick(FP32, torch.uint8)
     shuffle = pick(False, True) and (scale_dtype == FP32 or group_size != 32)
     a = arguments_for(device, "fused_add_rmsnorm", (3, width), dtype)
-    a["out"], a["total"] = marked((3, width), code_dtype, device), marked((3, width), dtype, device)
+    a["out"], a["total"] = marked((3, width), out_dtype, device), marked((3, width), dtype, device)
     a, guards = between_guards(a, pick(1, 16))
     scales = guards.around(marked((3, width // (group_size or width)), scale_dtype, device), [1, 0])
     x, residual = a["input"], pick(None, a["residual"])
@@ -231,9 +231,11 @@ def test_aiters_quantising_forms_compute_the_scales(device, data):
         assert_same_bits(a["total"], x + residual)
 
     normed = reference.rmsnorm(x, a["weight"], 1e-5, residual=residual, is_gemma=options[-1])
-    codes, factors = quantize(normed, code_dtype, group_size or width, 1e-10, scale_dtype != FP32)
+    quantized, factors = quantize(
+        normed, out_dtype, group_size or width, 1e-10, scale_dtype != FP32
+    )
     ours = scales.view(-1, 3).T if shuffle else scales
     stored = as_stored(factors, scale_dtype).view(scale_dtype)
     torch.testing.assert_close(ours, stored, rtol=2e-6, atol=0)
-    assert_rounded_alike(a["out"], codes, atol=1 if code_dtype == torch.int8 else 0)
+    assert_rounded_alike(a["out"], quantized, atol=1 if out_dtype == torch.int8 else 0)
     guards.assert_intact()

@@ -83,7 +83,7 @@ def test_a_word_is_printed_before_another_thread_gets_it(write, monkeypatch, cap
 @pytest.fixture
 def replay(cache, write):
     """Replays a bad write that this thread captured. The simulator has no graphs, so there the
-    note is moved to where a graph would leave it."""
+    fault is moved to where a graph would leave it."""
     write(3)
     if cache.is_cuda:
         graph = torch.cuda.CUDAGraph()

@@ -61,9 +61,9 @@ def test_queries_outside_the_range_of_fp16(device, factor):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("dtype", [OCP, FNUZ])
-def test_every_code_is_read_exactly_and_nan_shows(device, dtype):
-    codes = torch.arange(256, dtype=torch.uint8, device=device)
-    page = torch.cat([codes.repeat_interleave(128), torch.ones(256).to(device).view(torch.uint8)])
+def test_every_fp8_value_is_read_exactly_and_nan_shows(device, dtype):
+    bits = torch.arange(256, dtype=torch.uint8, device=device)
+    page = torch.cat([bits.repeat_interleave(128), torch.ones(256).to(device).view(torch.uint8)])
     q = torch.ones(1, 2, 128, dtype=torch.bfloat16, device=device) / 128
     q[0, 1] *= -1
     weights, table, lens = (torch.tensor(x, device=device) for x in ([[1.0, -1.0]], [[0]], [256]))
@@ -71,10 +71,10 @@ def test_every_code_is_read_exactly_and_nan_shows(device, dtype):
     scores = aiter_like.indexer_scores(
         q, weights, cache, table, lens, max_kv_len=256, preshuffle=False
     )
-    torch.testing.assert_close(scores[0], codes.view(dtype).float(), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(scores[0], bits.view(dtype).float(), rtol=0, atol=0, equal_nan=True)
 
 
-def test_a_cache_of_bytes_is_in_the_flavour_of_the_device(device):
+def test_a_cache_of_bytes_is_in_the_fp8_format_of_the_device(device):
     a = indexer_arguments(device, [70])
     as_bytes = a["k_cache"].view(torch.uint8)[:, :, None]
     assert_scores_match(aiter_like.indexer_scores(**{**a, "k_cache": as_bytes}), a)
@@ -133,9 +133,9 @@ def test_it_compiles_whole(device, compile_backend):
 def test_write_score_select_and_attend_as_lengths_change(device, on_gpu):
     """On a GPU the whole step is one captured graph."""
     batch, pages, page_size, picks = 2, 3, 64, 40
-    most, codes = pages * page_size, native_e4m3(device)
+    most, fp8 = pages * page_size, native_e4m3(device)
     table = torch.randperm(batch * pages).view(batch, pages).to(device)
-    caches = [marked((batch * pages, page_size, n), codes, device) for n in (656, 132)]
+    caches = [marked((batch * pages, page_size, n), fp8, device) for n in (656, 132)]
     caches[0] = caches[0].view(OCP)
     expected_caches = [cache.clone() for cache in caches]
     views = aiter_like.split_mla_cache(caches[0], "flashmla_v32")._asdict()

@@ -1,4 +1,4 @@
-"""`aiter.dtypes`. `fp8` is the current GPU's own e4m3 flavour, looked up when it is used."""
+"""`aiter.dtypes`. `fp8` is the current GPU's own e4m3 format, looked up when it is used."""
 
 import torch
 

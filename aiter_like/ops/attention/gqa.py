@@ -135,8 +135,8 @@ def paged_attention(
         one value.
     sinks: fp32 [heads]. `exp(sinks)` joins the softmax's denominator, but not lse.
     plan: from `plan_attention` with `head_dim`, to share one schedule between layers.
-    batch_invariant: a request's bits do not depend on the rest of the batch. Its keys are then cut
-        by their own number alone, if at all, which slows small batches.
+    batch_invariant: a request's bits do not depend on the rest of the batch. Its KV splits then
+        depend on its own length alone, which slows small batches.
     out: in q's dtype. With e4m3 queries either 16-bit dtype, by default bf16. With an e4m3 cache
         it may also be e4m3, and then saturates.
     """

@@ -34,7 +34,7 @@ def indexer_scores(
     Returns fp32 [tokens, max_kv_len], with -inf for each key that the token does not see. A
     request's last token sees all of its keys, and each earlier token one fewer.
 
-    q: [tokens, heads, 128], with up to 128 heads: bf16, fp16, or e4m3 codes whose scales the
+    q: [tokens, heads, 128], with up to 128 heads: bf16, fp16, or e4m3 values whose scales the
         caller has multiplied into `weights`.
     weights: [tokens, heads], fp32, bf16 or fp16.
     k_cache: [pages, page_size, 132], as `indexer_k_quant_and_cache` writes it with a
@@ -81,7 +81,7 @@ def ragged_indexer_scores(
     -inf elsewhere. It is fastest where neighbouring tokens see nearly the same keys.
 
     q, weights: as in `indexer_scores`.
-    k: [keys, 128], up to 2^24 rows of e4m3 codes, as `cp_gather_indexer_k_quant_cache` gives them.
+    k: [keys, 128], up to 2^24 rows of e4m3 values, as `cp_gather_indexer_k_quant_cache` gives them.
     k_scale: fp32 [keys] or [keys, 1], or the same memory as bytes, [keys, 4].
     key_begins, key_ends: [tokens], int32 or int64. Unless 0 <= begin <= end <= keys, it is a fault.
     """

@@ -93,7 +93,7 @@ def mla_attention(
     [tokens, heads], in natural log. A row that sees no key gives 0 and -inf.
 
     D is a multiple of 64 up to 512, and R is 0, 32 or 64. Each of the four inputs is X (bf16 or
-    fp16) or e4m3 codes, and may be a strided view. Index tensors are int32 or int64.
+    fp16) or e4m3 values, and may be a strided view. Index tensors are int32 or int64.
 
     q_nope, q_pe: [tokens, heads, D] and [tokens, heads, R]. No RoPE is applied.
     ckv_cache, kpe_cache: [pages, page_size, D] and [pages, page_size, R]. Both rope parts may be
@@ -104,14 +104,14 @@ def mla_attention(
     qo_indptr: [batch + 1], marking each request's query tokens. By default each has one. Tokens
         outside every request see no key.
     causal: a request's last query sees its last key, and each earlier query one key fewer.
-    q_scale, ckv_scale, kpe_scale: what fp8 codes are multiplied by: one positive value or, for the
+    q_scale, ckv_scale, kpe_scale: what fp8 values are multiplied by: one positive value or, for the
         two latent parts, one per group of columns, as [..., groups] in fp32 or e8m0. An fp8 `q_pe`
         needs an fp8 `q_nope`, and one `q_scale` value serves both.
     value_includes_pe: the value is `ckv` followed by `kpe`; D + R is then at most 512.
     sinks: fp32 [heads]. `exp(sinks)` joins the softmax's denominator, but not lse.
     plan: from `plan_attention`, to share one schedule between layers.
-    batch_invariant: a request's bits do not depend on the rest of the batch. Each request is then
-        cut by its own length alone, which slows small batches.
+    batch_invariant: a request's bits do not depend on the rest of the batch. Its KV splits then
+        depend on its own length alone, which slows small batches.
     out: X. With fp8 queries either 16-bit dtype, by default bf16.
     """
     op = "mla_attention"

@@ -12,8 +12,8 @@ from aiter_like.ops.attention.variants import DEFINES, checked_variant
 from aiter_like.ops.checks import checked_shape
 
 # These bound what csrc/include/host/schedule.h carves up, and it checks that they do.
-_SIMULATED_COMPUTE_UNITS, _FIXED_PARTS = 8, 8
-_BYTES_PER_UNIT, _BLOCKS_PER_COMPUTE_UNIT, _FEWEST_TILE_ROWS = 64, 4, 16
+_SIMULATED_COMPUTE_UNITS, _FIXED_SPLITS = 8, 8
+_BYTES_PER_WORK_TILE, _BLOCKS_PER_COMPUTE_UNIT, _FEWEST_TILE_ROWS = 64, 4, 16
 
 # What a plan must share with a call. Sparse MLA has the first five, and MLA the first seven.
 _SETTINGS = (
@@ -43,9 +43,9 @@ def _compute_units(like: Tensor) -> int:
     return (_count_compute_units if is_compiling() else _counted_compute_units)(like.get_device())
 
 
-def _new_schedule(like: Tensor, units: int, units_per_compute_unit: int) -> Tensor:
-    units += units_per_compute_unit * _compute_units(like) + 8
-    return like.new_empty(units * _BYTES_PER_UNIT, dtype=torch.uint8)
+def _new_schedule(like: Tensor, work_tiles: int, per_compute_unit: int) -> Tensor:
+    work_tiles += per_compute_unit * _compute_units(like) + 8
+    return like.new_empty(work_tiles * _BYTES_PER_WORK_TILE, dtype=torch.uint8)
 
 
 def indptr_setting(qo_indptr: Tensor | None, batch_invariant: bool) -> str | None:
@@ -130,17 +130,17 @@ def plan_attention(
         )
     queries = qo_indptr, num_tokens, num_heads
     if head_dim is None:
-        units = batch * (_FIXED_PARTS + 2 if batch_invariant else 1)
-        units += num_tokens * num_heads // _FEWEST_TILE_ROWS
-        schedule = _new_schedule(kv_lens, units, 2 * _BLOCKS_PER_COMPUTE_UNIT)
+        work_tiles = batch * (_FIXED_SPLITS + 2 if batch_invariant else 1)
+        work_tiles += num_tokens * num_heads // _FEWEST_TILE_ROWS
+        schedule = _new_schedule(kv_lens, work_tiles, 2 * _BLOCKS_PER_COMPUTE_UNIT)
         _plan_attention(kv_lens, *queries, causal, batch_invariant, schedule)
     else:
         native = _PLAN_GQA[checked_variant("plan_attention", dtype, head_dim)]
-        # A unit is a wide tile of 128 rows or more; narrow tiles add at most one for each request.
-        units = 2 * num_kv_heads * (batch + 2) + num_tokens * num_heads // 128
+        # A prefill tile has 128 rows or more; decode tiles add at most one for each request.
+        work_tiles = 2 * num_kv_heads * (batch + 2) + num_tokens * num_heads // 128
         if batch_invariant:  # which schedules requests with few tokens apart
-            units += (_FIXED_PARTS + 1) * num_kv_heads * (batch + 2)
-        schedule = _new_schedule(kv_lens, units, 3 * _BLOCKS_PER_COMPUTE_UNIT)
+            work_tiles += (_FIXED_SPLITS + 1) * num_kv_heads * (batch + 2)
+        schedule = _new_schedule(kv_lens, work_tiles, 3 * _BLOCKS_PER_COMPUTE_UNIT)
         native(kv_lens, *queries, num_kv_heads, causal, window_left, batch_invariant, schedule)
     settings = (
         head_dim, batch, num_tokens, num_heads, batch_invariant,

@@ -64,11 +64,16 @@ _LEFT_OPEN = {
 
 
 class MLACacheViews(NamedTuple):
-    """The fields of an MLA cache, under the names that `mla_attention` gives them."""
+    """The fields of an MLA cache, under the names that `mla_attention` gives them.
 
-    ckv_cache: Tensor  # [pages, page_size, latent_dim]
-    kpe_cache: Tensor | None  # [pages, page_size, rope_dim], if the layout holds the rotary key
-    ckv_scale: Tensor | None  # [pages, page_size, groups], if the layout holds scales
+    ckv_cache: [pages, page_size, latent_dim].
+    kpe_cache: [pages, page_size, rope_dim], or None if the layout has no rotary key.
+    ckv_scale: [pages, page_size, groups], or None if the layout has no scales.
+    """
+
+    ckv_cache: Tensor
+    kpe_cache: Tensor | None
+    ckv_scale: Tensor | None
 
 
 def split_mla_cache(

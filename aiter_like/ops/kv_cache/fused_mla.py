@@ -65,7 +65,7 @@ def fused_qk_norm_rope_group_quant_concat_and_cache_mla(
     `q_pe` is rotated **in place**. Without, `q_out` gets `q_nope` and the rotated `q_pe` (divided
     by `q_scale` if fp8), and `q_pe` is left alone.
 
-    X is bf16 or fp16, and fp8 is either e4m3 flavour. D is a multiple of `group_size` up to 1024;
+    X is bf16 or fp16, and fp8 is either e4m3 format. D is a multiple of `group_size` up to 1024;
     R is 32, 64 or 128. Rows may be strided, but start at multiples of 8 elements (rotary rows: 4).
 
     q_nope, q_pe: [tokens, heads, D] and [tokens, heads, R], X.

@@ -122,7 +122,7 @@ def concat_and_cache_mla(
     kv_cache: [pages, page_size, D + R].
     slot_mapping: [at most tokens]; further tokens are skipped.
     kv_cache_dtype: "auto" copies. "fp8" or "fp8_e4m3" **divides** 16-bit inputs by `scale` and
-        casts them to the cache's e4m3 flavour.
+        casts them to the cache's e4m3 format.
     scale: one fp32 element; None is 1.
     """
     _concat_and_cache_mla(kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale)

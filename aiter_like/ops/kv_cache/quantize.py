@@ -32,9 +32,9 @@ def dynamic_per_group_scaled_quant(
 ) -> None:
     """Quantises each group of 32, 64 or 128 values along the last axis under a scale of its own.
 
-    out: the input's shape, int8 or either e4m3 flavour. A value is `code * scale`.
-    scales: [..., groups]. In fp32 a scale is `max(amax, 1e-10)` over the largest code; in e8m0 or
-        uint8 it is the next power of two.
+    out: the input's shape, int8 or either e4m3 format. It holds `input / scale`.
+    scales: [..., groups]. In fp32 a scale is `max(amax, 1e-10)` over the largest value of `out`'s
+        dtype; in e8m0 or uint8 it is the next power of two.
     shuffle_scale: `scales` keeps its shape, but its memory is ordered [groups, rows].
     num_rows: one int32 on the device. Only `num_rows * num_rows_factor` rows are written.
     """
@@ -89,11 +89,12 @@ def indexer_k_quant_and_cache(
 ) -> None:
     """Quantises the indexer's keys `k` [tokens, d] into their slots, as many as have both.
 
-    kv_cache: [pages, page_size, d + 4 * groups], either e4m3 flavour, or uint8 for the GPU's own.
-        Despite that shape, a page holds all its codes and then all its fp32 scales.
-    quant_block_size: 32, 64 or 128 values share a scale, `max(amax, 1e-4)` over the largest code.
+    kv_cache: [pages, page_size, d + 4 * groups], either e4m3 format, or uint8 for the GPU's own.
+        Despite that shape, a page holds all its fp8 values and then all its fp32 scales.
+    quant_block_size: 32, 64 or 128 values share a scale, `max(amax, 1e-4)` over the largest fp8
+        value.
     scale_fmt: "ue8m0" raises each scale to a power of two; None, "", "fp32" or "float32" leaves it.
-    preshuffle: codes are stored in tiles of 16 rows by 16 channels.
+    preshuffle: fp8 values are stored in tiles of 16 rows by 16 channels.
     """
     is_fnuz = isinstance(k, Tensor) and native_e4m3(k.device) == torch.float8_e4m3fnuz
     _indexer_k_quant_and_cache(
@@ -167,8 +168,8 @@ def fused_qk_norm_rope_group_quant(
     q, kv: [tokens, heads, 512] and [tokens, (kv_heads,) 512].
     k_weight, q_weight: [512]. Without `q_weight` the queries are normalised with no weight.
     cos_cache, sin_cache: [max_positions, 32], of the inputs' dtype or fp32.
-    q_out_dtype: the inputs' dtype or either e4m3 flavour; `q_nope_scale_buff` overrides it. New
-        keys have the queries' e4m3 flavour, or else the GPU's.
+    q_out_dtype: the inputs' dtype or either e4m3 format; `q_nope_scale_buff` overrides it. New
+        keys have the queries' e4m3 format, or else the GPU's.
     quant_group_size: 32 or 64, for the queries. Keys have groups of 64.
     """
     if q_nope_scale_buff is None:
@@ -219,7 +220,7 @@ def fused_kv_norm_rope_group_quant(
 
     kv: [tokens, (1,) 512].
     slot_mapping: [at most tokens]; further tokens are skipped.
-    k_nope_scale_buff: [pages, page_size, 512], either e4m3 flavour, in the layout "aiter_v4".
+    k_nope_scale_buff: [pages, page_size, 512], either e4m3 format, in the layout "aiter_v4".
     k_rope_buff: [pages, page_size, 64], of the input's dtype.
     quant_group_size: 32 or 64.
     """

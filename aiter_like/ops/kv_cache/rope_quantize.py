@@ -60,7 +60,7 @@ def rope_quantize_fp8(
     k_rope, k_nope: the same with kv_heads, or for MLA with no head axis.
     cos_sin_cache: [max_positions, rope_dim], cosines then sines, fp32 or of the inputs' dtype.
     pos_ids: [tokens].
-    quantize_dtype: any e4m3 or e5m2 flavour. By default that of the outputs, else e4m3fn.
+    quantize_dtype: any e4m3 or e5m2 format. By default that of the outputs, else e4m3fn.
     enable_pdl, backend: hints that change nothing.
     """
     given = q_rope_out, k_rope_out, q_nope_out, k_nope_out
@@ -169,7 +169,7 @@ def fused_qk_rope_concat_and_cache_mla(
 
     q_nope, q_pe: [tokens, heads, D] and [tokens, heads, R], bf16 or fp16.
     kv_c, k_pe: [tokens, (kv_heads,) D] and [tokens, (kv_heads,) R].
-    kv_cache: [pages, page_size, (kv_heads,) D + R], of the inputs' dtype or either e4m3 flavour.
+    kv_cache: [pages, page_size, (kv_heads,) D + R], of the inputs' dtype or either e4m3 format.
     q_out: [tokens, heads, D + R], of the inputs' dtype, or e4m3 if the cache is.
     slot_mapping: [at most tokens]. A token with a negative slot, or with none, is skipped whole.
     k_scale, q_scale: one fp32 element each.

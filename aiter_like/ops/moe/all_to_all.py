@@ -11,13 +11,13 @@ from torch.compiler import is_compiling
 from aiter_like.device import best_device
 from aiter_like.ops.moe.collective import CollectiveEndpoint
 from aiter_like.ops.moe.endpoint import (
-    MAILBOX_BYTES,
     MAX_RANKS,
     MAX_TOKENS,
     MAX_TOP_K,
+    SIGNAL_PAD_BYTES,
     Endpoint,
     PeerEndpoint,
-    Terms,
+    RankConfig,
     load_kernels,
     padded,
     require_axes,
@@ -33,7 +33,7 @@ from aiter_like.ops.moe.peers import (
 )
 
 DEFAULT_TIMEOUT = 300.0  # seconds: ranks may be minutes apart while a server warms up
-_BOOKKEEPING_BYTES = 2 * MAILBOX_BYTES  # the second half covers the padding of each payload
+_BOOKKEEPING_BYTES = 2 * SIGNAL_PAD_BYTES  # the second half covers the padding of each payload
 
 
 class _Mapping(Protocol):
@@ -82,8 +82,8 @@ def moe_a2a_initialize(
     require_axes(op, "workspace", workspace, "ep_size", "bytes")
     if workspace.dtype != torch.uint8:
         raise TypeError(f"{op}: workspace must have dtype uint8, got {workspace.dtype}")
-    terms = Terms(ep_rank, ep_size, max_num_tokens, workspace.shape[1], timeout)
-    terms.check(op)
+    config = RankConfig(ep_rank, ep_size, max_num_tokens, workspace.shape[1], timeout)
+    config.check(op)
     require_equal(op, "ep_size", ep_size, len(workspace), "workspace")
     rows = list(workspace.unbind())
     if workspace.stride(1) != 1 or any(row.data_ptr() % 16 for row in rows):
@@ -92,7 +92,7 @@ def moe_a2a_initialize(
         raise ValueError(f"{op}: workspace must not overlap itself")
     ranks_per_gpu = ep_size if ranks_per_gpu is None else ranks_per_gpu
     require_range(op, "ranks_per_gpu", ranks_per_gpu, 1, ep_size)
-    metainfo = PeerEndpoint(terms, rows, ranks_per_gpu)
+    metainfo = PeerEndpoint(config, rows, ranks_per_gpu)
     load_kernels(workspace.device)
     return metainfo
 
@@ -104,7 +104,7 @@ def _check_rank(op: str, workspace: Tensor, metainfo: PeerEndpoint, ep_rank: int
     require_axes(op, "workspace", workspace, "ep_size", "bytes")
     if not is_compiling() and workspace.data_ptr() != metainfo.workspaces[0].data_ptr():
         raise ValueError(f"{op}: workspace must be the one that metainfo was made for")
-    require_equal(op, "ep_rank", ep_rank, metainfo.terms.ep_rank, "metainfo")
+    require_equal(op, "ep_rank", ep_rank, metainfo.config.ep_rank, "metainfo")
 
 
 def moe_a2a_dispatch(
@@ -124,11 +124,11 @@ def moe_a2a_dispatch(
     """
     op = "moe_a2a_dispatch"
     _check_rank(op, workspace, metainfo, ep_rank)
-    require_equal(op, "ep_size", ep_size, metainfo.terms.ep_size, "metainfo")
+    require_equal(op, "ep_size", ep_size, metainfo.config.ep_size, "metainfo")
     received = metainfo.dispatch(
         token_selected_experts, input_payloads, runtime_max_tokens_per_rank, top_k, num_experts
     )
-    return received, MAILBOX_BYTES
+    return received, SIGNAL_PAD_BYTES
 
 
 def moe_a2a_combine(
@@ -149,11 +149,11 @@ def moe_a2a_combine(
     op = "moe_a2a_combine"
     _check_rank(op, workspace, metainfo, ep_rank)
     opened = metainfo.open_round(op)
-    require_equal(op, "ep_size", ep_size, metainfo.terms.ep_size, "metainfo")
+    require_equal(op, "ep_size", ep_size, metainfo.config.ep_size, "metainfo")
     require_equal(op, "local_num_tokens", local_num_tokens, opened.tokens, "the dispatch")
     require_equal(op, "top_k", top_k, opened.top_k, "the dispatch")
     require_equal(
-        op, "combine_payload_offset", combine_payload_offset, MAILBOX_BYTES, "the dispatch"
+        op, "combine_payload_offset", combine_payload_offset, SIGNAL_PAD_BYTES, "the dispatch"
     )
     return metainfo.combine(payload, runtime_max_tokens_per_rank, payload_in_workspace, out)
 
@@ -212,7 +212,7 @@ class MoeAlltoAll:
         self.ep_rank, self.ep_size = _rank_and_size(mapping, group)
         self.max_num_tokens, self.top_k, self.num_experts = max_num_tokens, top_k, num_experts
 
-        def prepare() -> tuple[Terms, dict[str, object], Place]:
+        def prepare() -> tuple[RankConfig, dict[str, object], Place]:
             if mnnvl_config is not None:
                 raise NotImplementedError(f"{op}: mnnvl_config must be None; pass group instead")
             if transport not in (None, "peer", "collective"):
@@ -227,8 +227,8 @@ class MoeAlltoAll:
                 if hidden_size is None:
                     raise ValueError(f"{op}: needs workspace_size_per_rank or hidden_size")
                 size = default_workspace_size(self.ep_size, max_num_tokens, top_k, hidden_size)
-            terms = Terms(self.ep_rank, self.ep_size, max_num_tokens, size, timeout)
-            terms.check(op)
+            config = RankConfig(self.ep_rank, self.ep_size, max_num_tokens, size, timeout)
+            config.check(op)
             load_kernels(device)
             agreed: dict[str, object] = {
                 "max_num_tokens": max_num_tokens,
@@ -237,16 +237,16 @@ class MoeAlltoAll:
                 "transport": transport,
                 "the device type": device.type,
             }
-            return terms, agreed, place_of(device)
+            return config, agreed, place_of(device)
 
-        all_terms, all_agreed, places = zip(*on_every_rank(group, prepare), strict=True)
+        configs, all_agreed, places = zip(*on_every_rank(group, prepare), strict=True)
         for rank, agreed in enumerate(all_agreed):
             for name, value in agreed.items():
                 require_equal(op, f"{name} on rank {rank}", value, all_agreed[0][name], "rank 0")
-        terms = all_terms[self.ep_rank]
-        self.workspace_size_per_rank: int = terms.workspace_bytes
+        config = configs[self.ep_rank]
+        self.workspace_size_per_rank: int = config.workspace_bytes
         self.transport = transport or ("peer" if can_share_memory(places) else "collective")
-        self._endpoint = _connect(terms, device, group, self.transport, places)
+        self._endpoint = _connect(config, device, group, self.transport, places)
 
     def dispatch(
         self,
@@ -320,7 +320,7 @@ def _rank_and_size(mapping: _Mapping | None, group: "dist.ProcessGroup | None") 
 
 
 def _connect(
-    terms: Terms,
+    config: RankConfig,
     device: torch.device,
     group: "dist.ProcessGroup | None",
     transport: str,
@@ -329,11 +329,13 @@ def _connect(
     if transport == "collective":
         if group is None:
             raise ValueError("MoeAlltoAll: the collective transport needs a group")
-        return CollectiveEndpoint(terms, device, group)
+        return CollectiveEndpoint(config, device, group)
     if any(place.machine != places[0].machine for place in places):
         raise ValueError("MoeAlltoAll: the peer transport needs all ranks on one machine")
-    sharing = sum(place.device == places[terms.ep_rank].device for place in places)
-    endpoint = PeerEndpoint(terms, shared_workspaces(group, terms.workspace_bytes, device), sharing)
-    # No peer may signal before this rank's mailbox has been cleared.
+    sharing = sum(place.device == places[config.ep_rank].device for place in places)
+    endpoint = PeerEndpoint(
+        config, shared_workspaces(group, config.workspace_bytes, device), sharing
+    )
+    # No peer may signal before this rank's signal pad has been cleared.
     on_every_rank(group, lambda: torch.cuda.synchronize(device) if device.type == "cuda" else None)
     return endpoint

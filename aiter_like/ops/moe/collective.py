@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from aiter_like.jit.decorator import compile_ops
-from aiter_like.ops.moe.endpoint import ALIGNMENT, Endpoint, Round, Terms, padded
+from aiter_like.ops.moe.endpoint import ALIGNMENT, Endpoint, RankConfig, Round, padded
 
 
 @compile_ops("moe", mutates=("messages", "routes"))
@@ -52,8 +52,10 @@ def _moe_a2a_reduce(payload: Tensor, routes: Tensor, out: Tensor, top_k: int) ->
 class CollectiveEndpoint(Endpoint):
     """Every message has room for `rows` rows, so that no count has to reach the host."""
 
-    def __init__(self, terms: Terms, device: torch.device, group: "dist.ProcessGroup") -> None:
-        super().__init__(terms, device)
+    def __init__(
+        self, config: RankConfig, device: torch.device, group: "dist.ProcessGroup"
+    ) -> None:
+        super().__init__(config, device)
         self.group = group
 
     def _send(
@@ -65,9 +67,9 @@ class CollectiveEndpoint(Endpoint):
         invalid_id: int | None,
         id_payload: int | None,
     ) -> list[Tensor]:
-        rows, rank = opened.rows, self.terms.ep_rank
+        rows, rank = opened.rows, self.config.ep_rank
         size = ALIGNMENT + sum([padded(rows * p.shape[1] * p.dtype.itemsize) for p in payloads])
-        messages = self.routes.new_empty((self.terms.ep_size, size), dtype=torch.uint8)
+        messages = self.routes.new_empty((self.config.ep_size, size), dtype=torch.uint8)
         _moe_a2a_pack(
             experts, payloads, messages, self.routes, rows, rank, num_experts, invalid_id,
             id_payload,
@@ -78,7 +80,7 @@ class CollectiveEndpoint(Endpoint):
         return received
 
     def _gather(self, opened: Round, payload: Tensor, in_workspace: bool, out: Tensor) -> None:
-        _moe_a2a_check_combine(payload, self.routes, out, self.terms.ep_size, opened.rows)
+        _moe_a2a_check_combine(payload, self.routes, out, self.config.ep_size, opened.rows)
         returned = self._all_to_all("moe_a2a_combine", payload.contiguous())
         self.round = None  # whatever is raised from here on, the peers have moved on
         _moe_a2a_reduce(returned, self.routes, out, opened.top_k)
@@ -89,7 +91,7 @@ class CollectiveEndpoint(Endpoint):
             dist.all_to_all_single(received, sent, group=self.group)
             return received
         options = dist.AllToAllOptions()
-        options.timeout = timedelta(seconds=self.terms.timeout)
+        options.timeout = timedelta(seconds=self.config.timeout)
         work = self.group.alltoall_base(received, sent, [], [], options)
         try:
             work.wait()
@@ -103,8 +105,8 @@ class CollectiveEndpoint(Endpoint):
     def _call_the_roll(self, timeout: timedelta) -> list[int]:
         """The ranks that do not report the failure too. A back end's own error names none."""
         store = self.group.get_group_store()
-        keys = [f"aiter_like/moe/failed/{rank}" for rank in range(self.terms.ep_size)]
-        store.set(keys[self.terms.ep_rank], "")
+        keys = [f"aiter_like/moe/failed/{rank}" for rank in range(self.config.ep_size)]
+        store.set(keys[self.config.ep_rank], "")
         with contextlib.suppress(RuntimeError):
             store.wait(keys, timeout)
         return [rank for rank, key in enumerate(keys) if not store.check([key])]

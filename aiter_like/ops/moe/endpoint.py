@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from aiter_like.jit.decorator import compile_ops
 
 MAX_RANKS, MAX_TOP_K, MAX_PAYLOADS, MAX_TOKENS = 64, 32, 8, 1 << 24
-ALIGNMENT, MAILBOX_BYTES = 128, 2048  # as in bind/moe.cpp
+ALIGNMENT, SIGNAL_PAD_BYTES = 128, 2048  # as in bind/moe.cpp
 
 
 # Peers write a workspace behind torch's back, so a trace must never swap it for a copy, as it may
@@ -88,8 +88,8 @@ def require_axes(op: str, name: str, value: Tensor, *axes: str) -> None:
         )
 
 
-class Terms(NamedTuple):
-    """What a rank's end is set up with."""
+class RankConfig(NamedTuple):
+    """What a rank's endpoint is set up with."""
 
     ep_rank: int
     ep_size: int
@@ -101,7 +101,7 @@ class Terms(NamedTuple):
         require_range(op, "ep_size", self.ep_size, 1, MAX_RANKS)
         require_range(op, "ep_rank", self.ep_rank, 0, self.ep_size - 1)
         require_range(op, "max_num_tokens", self.max_num_tokens, 1, MAX_TOKENS)
-        require_range(op, "a rank's workspace bytes", self.workspace_bytes, MAILBOX_BYTES)
+        require_range(op, "a rank's workspace bytes", self.workspace_bytes, SIGNAL_PAD_BYTES)
         if not 0 < self.timeout <= 1e6:
             raise ValueError(
                 f"{op}: timeout must be above 0 and at most 1e6 seconds, got {self.timeout}"
@@ -120,10 +120,10 @@ class Round(NamedTuple):
 class Endpoint(ABC):
     """Keeps one rank's calls in order and within its workspace. A subclass moves the rows."""
 
-    def __init__(self, terms: Terms, device: torch.device) -> None:
-        self.terms = terms
-        self.capacity = terms.workspace_bytes // ALIGNMENT * ALIGNMENT
-        shape = terms.max_num_tokens, min(terms.ep_size, MAX_TOP_K)
+    def __init__(self, config: RankConfig, device: torch.device) -> None:
+        self.config = config
+        self.capacity = config.workspace_bytes // ALIGNMENT * ALIGNMENT
+        shape = config.max_num_tokens, min(config.ep_size, MAX_TOP_K)
         self.routes = torch.empty(shape, dtype=torch.int32, device=device)
         self.round: Round | None = None
 
@@ -140,7 +140,7 @@ class Endpoint(ABC):
         op = "moe_a2a_dispatch"
         if self.round is not None:
             raise RuntimeError(f"{op}: the last dispatch has not been followed by a combine")
-        require_range(op, "runtime_max_tokens_per_rank", rows, 1, self.terms.max_num_tokens)
+        require_range(op, "runtime_max_tokens_per_rank", rows, 1, self.config.max_num_tokens)
         require_axes(op, "token_selected_experts", experts, "tokens", "top_k")
         require_equal(op, "top_k", top_k, experts.shape[1], "token_selected_experts")
         if not isinstance(payloads, list | tuple):
@@ -148,7 +148,7 @@ class Endpoint(ABC):
         size = 0
         for payload in payloads:
             require_axes(op, "input_payloads", payload, "tokens", "width")
-            size += padded(self.terms.ep_size * rows * payload.shape[1] * payload.dtype.itemsize)
+            size += padded(self.config.ep_size * rows * payload.shape[1] * payload.dtype.itemsize)
         self._require_room(op, size)
         opened = Round(experts.shape[0], top_k, rows, size)
         received = self._send(opened, experts, list(payloads), num_experts, invalid_id, id_payload)
@@ -171,7 +171,7 @@ class Endpoint(ABC):
         op = "get_combine_payload_tensor_in_workspace"
         require_range(op, "hidden_size", hidden, 1)
         self._round_with_room(op, rows, hidden, dtype)
-        return self._area(MAILBOX_BYTES, rows, hidden, dtype)
+        return self._area(SIGNAL_PAD_BYTES, rows, hidden, dtype)
 
     def open_round(self, op: str) -> Round:
         if self.round is None:
@@ -181,20 +181,20 @@ class Endpoint(ABC):
     def _round_with_room(self, op: str, rows: int, hidden: int, dtype: torch.dtype) -> Round:
         opened = self.open_round(op)
         require_equal(op, "runtime_max_tokens_per_rank", rows, opened.rows, "the dispatch")
-        size = padded(self.terms.ep_size * rows * hidden * dtype.itemsize)
+        size = padded(self.config.ep_size * rows * hidden * dtype.itemsize)
         self._require_room(op, opened.dispatch_bytes + size)
         return opened
 
     def _require_room(self, op: str, size: int) -> None:
-        if MAILBOX_BYTES + size > self.capacity:
+        if (needed := SIGNAL_PAD_BYTES + size) > self.capacity:
             raise ValueError(
-                f"{op}: the workspace must have at least {MAILBOX_BYTES + size} bytes per rank for "
-                f"these payloads, got {self.terms.workspace_bytes}"
+                f"{op}: the workspace must have at least {needed} bytes per rank for "
+                f"these payloads, got {self.config.workspace_bytes}"
             )
 
     def _area(self, offset: int, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """[ep_size, rows, width], for what belongs at `offset` in the workspace."""
-        return self.routes.new_empty((self.terms.ep_size, rows, width), dtype=dtype)
+        return self.routes.new_empty((self.config.ep_size, rows, width), dtype=dtype)
 
     @abstractmethod
     def _send(
@@ -214,28 +214,28 @@ class Endpoint(ABC):
 class PeerEndpoint(Endpoint):
     """Kernels write and read the peers' workspaces.
 
-    A workspace holds the mailbox, then the combine payload, and at its far end the dispatched
+    A workspace holds the signal pad, then the combine payload, and at its far end the dispatched
     payloads. Neither area moves when the other grows.
     """
 
-    def __init__(self, terms: Terms, workspaces: list[Tensor], ranks_per_gpu: int) -> None:
-        super().__init__(terms, workspaces[0].device)
+    def __init__(self, config: RankConfig, workspaces: list[Tensor], ranks_per_gpu: int) -> None:
+        super().__init__(config, workspaces[0].device)
         self.workspaces = workspaces
         self.ranks_per_gpu = ranks_per_gpu
-        workspaces[terms.ep_rank][:MAILBOX_BYTES].zero_()
+        workspaces[config.ep_rank][:SIGNAL_PAD_BYTES].zero_()
 
     def sanitize(self, expert_ids: Tensor, invalid_id: int) -> None:
         rows = self.open_round("moe_a2a_sanitize_expert_ids").rows
         _moe_a2a_sanitize_expert_ids(
-            expert_ids, self.workspaces, self.routes, rows, self.terms.ep_rank, invalid_id,
+            expert_ids, self.workspaces, self.routes, rows, self.config.ep_rank, invalid_id,
             self.ranks_per_gpu,
         )  # fmt: skip
 
     def _area(self, offset: int, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         if is_compiling():  # a compiled graph would take a view for its own, and reuse the memory
             return super()._area(offset, rows, width, dtype)
-        ranks = self.terms.ep_size
-        area = self.workspaces[self.terms.ep_rank][
+        ranks = self.config.ep_size
+        area = self.workspaces[self.config.ep_rank][
             offset : offset + ranks * rows * width * dtype.itemsize
         ]
         return area.view(dtype).view(ranks, rows, width)
@@ -256,16 +256,16 @@ class PeerEndpoint(Endpoint):
             offset += padded(received[-1].numel() * payload.dtype.itemsize)
         _moe_a2a_dispatch(
             experts, payloads, self.workspaces, self.routes, received if is_compiling() else [],
-            opened.rows, self.terms.ep_rank, num_experts, start, invalid_id, id_payload,
-            self.ranks_per_gpu, self.terms.timeout,
+            opened.rows, self.config.ep_rank, num_experts, start, invalid_id, id_payload,
+            self.ranks_per_gpu, self.config.timeout,
         )  # fmt: skip
         return received
 
     def _gather(self, opened: Round, payload: Tensor, in_workspace: bool, out: Tensor) -> None:
         _moe_a2a_combine(
-            payload, self.workspaces, self.routes, out, opened.rows, self.terms.ep_rank,
+            payload, self.workspaces, self.routes, out, opened.rows, self.config.ep_rank,
             opened.top_k, in_workspace and not is_compiling(), self.ranks_per_gpu,
-            self.terms.timeout,
+            self.config.timeout,
         )  # fmt: skip
 
 
@@ -275,8 +275,8 @@ def load_kernels(device: torch.device) -> None:
     Otherwise peers would wait for this rank's compiler. And a GPU runtime loads each kernel at its
     first launch, which may wait for a running one that in turn waits for this launch.
     """
-    workspace = torch.empty(2 * MAILBOX_BYTES, dtype=torch.uint8, device=device)
-    alone = PeerEndpoint(Terms(0, 1, 1, len(workspace), 60.0), [workspace], 1)
+    workspace = torch.empty(2 * SIGNAL_PAD_BYTES, dtype=torch.uint8, device=device)
+    alone = PeerEndpoint(RankConfig(0, 1, 1, len(workspace), 60.0), [workspace], 1)
     experts = torch.zeros(1, 1, dtype=torch.int32, device=device)
     for dtype in (torch.bfloat16, torch.float16):
         alone.dispatch(experts, [experts], 1, 1, 1, -1, 0)

@@ -103,7 +103,7 @@ def _with_equivalent_groups_aligned(
     """Replaces our row by theirs where only a scale's rounding sets the two apart.
 
     A group whose largest value lies within rounding of a power-of-two boundary may take either
-    scale, and then all of its codes differ. That must be rare, and the values must still agree.
+    scale, and then all of its bytes differ. That must be rare, and the values must still agree.
     """
     rope_dim, group_size = arguments["k_pe"].shape[-1], arguments["group_size"]
     start = ours.shape[-1] - rope_dim if arguments["is_nope_first"] else 0

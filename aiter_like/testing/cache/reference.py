@@ -52,9 +52,9 @@ def fused_qk_norm_rope_group_quant_concat_and_cache_mla(
         if rows.itemsize == 2:
             latent[where] = values.to(rows.dtype)
             return
-        codes, scales = group_quantize(values, rows.dtype, group_size)
+        quantized, scales = group_quantize(values, rows.dtype, group_size)
         scales = pad(scales, (0, -scales.shape[-1] % 8))
-        raw(latent)[where] = raw(codes)
+        raw(latent)[where] = raw(quantized)
         raw(spare)[..., : scales.shape[-1]][where] = scales
 
     store_normed(kv_cache, entries, rms_norm(kv_c[live], k_weight, eps).to(kv_c.dtype))

@@ -30,11 +30,11 @@ def indexer_scores(
     bounds = range(len(q) + 1) if qo_indptr is None else qo_indptr.tolist()
     for request, (first, end) in enumerate(pairwise(bounds)):
         length, table = int(kv_lens[request]), page_table[request : request + 1]
-        codes = k_cache.new_zeros(length, q.shape[-1])
+        quantized = k_cache.new_zeros(length, q.shape[-1])
         scales = q.new_zeros(length, 1, dtype=torch.float32)
         ends = table.new_tensor([0, length])
-        cp_gather_indexer_k_quant_cache(k_cache, codes, scales, table, ends, preshuffle)
-        keys = codes.double() * scales
+        cp_gather_indexer_k_quant_cache(k_cache, quantized, scales, table, ends, preshuffle)
+        keys = quantized.double() * scales
         is_padding = table[0, torch.arange(length, device=q.device) // k_cache.shape[1]] < 0
         for token in range(first, end):
             seen = max(length - (end - 1 - token), 0)

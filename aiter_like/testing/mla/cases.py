@@ -23,8 +23,8 @@ def quantized(values: Tensor, scaling: Scaling | None) -> tuple[Tensor, Tensor |
     dtype, kind, group_size = scaling
     if kind == "static":
         return cast(values.float() * 32, dtype), values.new_full((1,), 1 / 32, dtype=torch.float32)
-    codes, scales = group_quantize(values, dtype, group_size)
-    return codes, scales.view(torch.float8_e8m0fnu) if kind == "e8m0" else e8m0_scale(scales)
+    rounded, scales = group_quantize(values, dtype, group_size)
+    return rounded, scales.view(torch.float8_e8m0fnu) if kind == "e8m0" else e8m0_scale(scales)
 
 
 def spoil(tensor: Tensor | None, where: Tensor) -> None:
@@ -123,7 +123,7 @@ def expected_mla(arguments: Arguments) -> tuple[Tensor, Tensor]:
 
 
 def mla_score_error(a: Arguments) -> float:
-    """0 unless queries and cache hold fp8 codes of one format, with single scales."""
+    """0 unless queries and cache hold fp8 values of one format, with single scales."""
     fields = [a[name] for name in ("q_nope", "q_pe", "ckv_cache", "kpe_cache")]
     dtypes = {field.dtype for field in fields if field is not None and field.shape[-1]}
     has_groups = any(getattr(a.get(name), "ndim", 0) == 3 for name in ("q_scale", "ckv_scale"))

@@ -11,12 +11,12 @@ def _one_rank(device: torch.device) -> None:
     case = Case(device, [70], hidden=512, extra=[(3, torch.uint8)])
     workspace = torch.empty(1, case.workspace_size, dtype=torch.uint8, device=device)
     metainfo = aiter_like.moe_a2a_initialize(workspace, 0, 1, case.rows, timeout=30)
-    terms = workspace, metainfo, case.rows, 0, 1, case.top_k
+    common = workspace, metainfo, case.rows, 0, 1, case.top_k
     received, offset = aiter_like.moe_a2a_dispatch(
-        case.experts[0], case.payloads[0], *terms, case.num_experts
+        case.experts[0], case.payloads[0], *common, case.num_experts
     )
     case.assert_received(0, received)
-    out = aiter_like.moe_a2a_combine(case.results[0], case.tokens[0], *terms, offset)
+    out = aiter_like.moe_a2a_combine(case.results[0], case.tokens[0], *common, offset)
     case.assert_combined(0, out)
 
 

@@ -18,9 +18,9 @@ def _norms(device: torch.device, dtype: torch.dtype, width: int) -> None:
         aiter_like.layernorm(x, weight, bias), reference.layernorm(x, weight, bias).to(dtype)
     )
     for fp8 in (torch.float8_e4m3fn, torch.float8_e4m3fnuz):
-        codes = torch.empty_like(x, dtype=fp8)
-        aiter_like.rmsnorm_quant(codes, x, weight, 0.25)
-        assert_rounded_alike(codes, cast(normed * 4, fp8))
+        quantized = torch.empty_like(x, dtype=fp8)
+        aiter_like.rmsnorm_quant(quantized, x, weight, 0.25)
+        assert_rounded_alike(quantized, cast(normed * 4, fp8))
     total, normed = x + residual, reference.rmsnorm(x, weight, residual=residual)
     aiter_like.fused_add_rmsnorm(x, residual, weight)
     assert_same_bits(residual, total)

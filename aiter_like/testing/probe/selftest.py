@@ -124,17 +124,17 @@ class Probes:
         _expect(self.run(Instruction.PACK_FP8, dtype, c=x)[:, :4], cast(x, dtype), given=x)
 
     def unpack_fp8(self, instruction: Instruction, dtype: torch.dtype, wide: torch.dtype) -> None:
-        codes = torch.arange(256).to(torch.uint8).view(64, 4)
-        found = self.run(instruction, wide, a=codes)
-        _expect(found[:, :4], codes.view(dtype), given=codes)
+        bits = torch.arange(256).to(torch.uint8).view(64, 4)
+        found = self.run(instruction, wide, a=bits)
+        _expect(found[:, :4], bits.view(dtype), given=bits)
 
     def scale_fp8(self, dtype: torch.dtype, mantissas: Tensor) -> None:
-        """Every code times each mantissa, with exponents from underflow to overflow."""
+        """Every fp8 value times each mantissa, with exponents from underflow to overflow."""
         powers = torch.tensor([-140.0, -127, -101, -100, -9, 0, 5, 99, 100, 101, 110, 127]).exp2()
         scales = (mantissas[:, None] * powers).repeat_interleave(16)[:, None]
-        codes = torch.arange(256).to(torch.uint8).view(16, 16).repeat(len(scales) // 16, 1)
-        found = self.run(Instruction.FP8_TO_BF16, torch.bfloat16, a=codes, c=scales)
-        _expect(found[:, :16], (codes.view(dtype).float() * scales).bfloat16(), given=scales)
+        bits = torch.arange(256).to(torch.uint8).view(16, 16).repeat(len(scales) // 16, 1)
+        found = self.run(Instruction.FP8_TO_BF16, torch.bfloat16, a=bits, c=scales)
+        _expect(found[:, :16], (bits.view(dtype).float() * scales).bfloat16(), given=scales)
 
     def permute_bytes(self) -> None:
         data, selectors = _random(torch.uint8), _random(torch.uint8) % 8
@@ -183,10 +183,10 @@ class Probes:
         _expect(self.wgmma(instruction, a, b, c), a @ b + c)
 
     def wgmma_truncation(self) -> None:
-        """Any codes but NaN, from subnormals alone to the whole range, among few or many zeros."""
-        for codes, density in product((8, 24, 127), (1.0, 0.25)):
+        """Any fp8 but NaN, from subnormals alone to the whole range, among few or many zeros."""
+        for limit, density in product((8, 24, 127), (1.0, 0.25)):
             signs = torch.randint(2, (2, 64, 32)) << 7
-            drawn = torch.randint(codes, signs.shape) * (torch.rand(signs.shape) < density) | signs
+            drawn = torch.randint(limit, signs.shape) * (torch.rand(signs.shape) < density) | signs
             a, b = drawn.to(torch.uint8).view(torch.float8_e4m3fn).float()
             size = (a @ b.T).std() * torch.randint(-12, 13, (64, 64)).exp2()
             c = torch.randn(64, 64) * size * torch.randint(2, (64, 64))

@@ -11,7 +11,7 @@ from aiter_like.testing.reference import cast, group_quantize, raw, rms_norm, ro
 def quantize(
     x: Tensor, dtype: torch.dtype, group_size: int, least_amax: float, is_power_of_two: bool
 ) -> tuple[Tensor, Tensor]:
-    """Codes in int8 or fp8, and fp32 scales."""
+    """Values in int8 or fp8, and fp32 scales."""
     groups = x.float().unflatten(-1, (-1, group_size))
     largest = 127 if dtype == torch.int8 else torch.finfo(dtype).max
     scales = groups.abs().amax(-1).clamp(min=least_amax) * (1 / largest)
@@ -33,8 +33,8 @@ def dynamic_per_group_scaled_quant(
 ) -> None:  # fmt: skip
     rows = slice(None if num_rows is None else max(int(num_rows), 0) * num_rows_factor)
     x = input.flatten(0, -2)[rows]
-    codes, factors = quantize(x, out.dtype, group_size, 1e-10, scales.dtype != torch.float32)
-    raw(out).view(-1, out.shape[-1])[rows] = raw(codes)
+    quantized, factors = quantize(x, out.dtype, group_size, 1e-10, scales.dtype != torch.float32)
+    raw(out).view(-1, out.shape[-1])[rows] = raw(quantized)
     groups = scales.shape[-1]
     by_row = raw(scales).view(groups, -1).T if shuffle_scale else raw(scales).view(-1, groups)
     by_row[rows] = as_stored(factors, scales.dtype)
@@ -60,26 +60,26 @@ def quantize_and_cache_mla(
     groups = kv_c[live].double().unflatten(-1, (-1, 128 if layout == "flashmla_v32" else 64))
     exponents = (groups.abs().amax(-1) / 448).clamp(min=1e-4).log2().sub(1e-9).ceil()
     scales = exponents.exp2().float()
-    codes = cast((groups.float() / scales[..., None]).flatten(-2), torch.float8_e4m3fn)
+    quantized = cast((groups.float() / scales[..., None]).flatten(-2), torch.float8_e4m3fn)
     pe = k_pe[live].bfloat16()
     if layout == "flashmla_v32":
-        _page_fields(kv_cache, 656)[0][places] = _bytes(codes, scales, pe)
+        _page_fields(kv_cache, 656)[0][places] = _bytes(quantized, scales, pe)
     else:
         rows, scale_rows = _page_fields(kv_cache, 576, 8)
-        rows[places] = _bytes(codes, pe)
+        rows[places] = _bytes(quantized, pe)
         scale_rows[places] = pad((exponents + 127).to(torch.uint8), (0, 1))
 
 
 def _indexer_fields(
     cache: Tensor, width: int, places: Places, preshuffle: bool
 ) -> tuple[Tensor, Places, Tensor]:
-    """The codes with the index of `places` in them, and the scales as bytes."""
-    codes, scales = _page_fields(cache, width, cache.shape[-1] - width)
+    """The fp8 values with the index of `places` in them, and the scales as bytes."""
+    quantized, scales = _page_fields(cache, width, cache.shape[-1] - width)
     pages, r, j = places[0][:, None], places[1][:, None], torch.arange(width, device=cache.device)
     at = (
         r // 16 * 16 * width + j // 16 * 256 + r % 16 * 16 + j % 16 if preshuffle else r * width + j
     )
-    return codes.flatten(1), (pages, at), scales
+    return quantized.flatten(1), (pages, at), scales
 
 
 def indexer_k_quant_and_cache(
@@ -87,9 +87,11 @@ def indexer_k_quant_and_cache(
     scale_fmt: str | None, preshuffle: bool = False,
 ) -> None:  # fmt: skip
     live, places = slot_places(slot_mapping[: len(k)], kv_cache.shape[1])
-    codes, scales = quantize(k[live], kv_cache.dtype, quant_block_size, 1e-4, scale_fmt == "ue8m0")
-    all_codes, where, all_scales = _indexer_fields(kv_cache, k.shape[1], places, preshuffle)
-    all_codes[where] = raw(codes)
+    quantized, scales = quantize(
+        k[live], kv_cache.dtype, quant_block_size, 1e-4, scale_fmt == "ue8m0"
+    )
+    all_quantized, where, all_scales = _indexer_fields(kv_cache, k.shape[1], places, preshuffle)
+    all_quantized[where] = raw(quantized)
     all_scales[places] = _bytes(scales)
 
 
@@ -102,8 +104,8 @@ def cp_gather_indexer_k_quant_cache(
     positions = torch.arange(len(requests), device=requests.device) - cu_seq_lens[requests]
     slots = block_table[requests, positions // page_size] * page_size + positions % page_size
     live, places = slot_places(slots, page_size)
-    codes, where, scales = _indexer_fields(kv_cache, dst_k.shape[1], places, preshuffle)
-    raw(dst_k)[live] = codes[where]
+    quantized, where, scales = _indexer_fields(kv_cache, dst_k.shape[1], places, preshuffle)
+    raw(dst_k)[live] = quantized[where]
     dst_scale.view(torch.uint8)[live] = scales[places]
 
 
@@ -117,6 +119,6 @@ def v4_values(
 
 def v4_rows(values: Tensor, dtype: torch.dtype, group_size: int) -> Tensor:
     """The first 448 values as rows in the layout "aiter_v4"."""
-    codes, scales = group_quantize(values[..., :448], dtype, group_size)
+    quantized, scales = group_quantize(values[..., :448], dtype, group_size)
     tail = pad(scales.repeat_interleave(2, -1), (0, 64 - 2 * scales.shape[-1]))
-    return torch.cat([raw(codes), tail], -1).view(dtype)
+    return torch.cat([raw(quantized), tail], -1).view(dtype)

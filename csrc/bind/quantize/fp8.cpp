@@ -98,8 +98,8 @@ void quantize_and_cache_mla(const Call& call, const TensorView& kv_c, const Tens
 }
 AL_EXPORT(quantize_and_cache_mla);
 
-// A page of the indexer's cache holds all its codes, then all its fp32 scales.
-// `bytes_are_fnuz` is the flavour of the codes in a uint8 cache.
+// A page of the indexer's cache holds all its fp8 values, then all its fp32 scales.
+// `bytes_are_fnuz` is the fp8 format of a uint8 cache.
 void indexer_k_quant_and_cache(const Call& call, const TensorView& k, const TensorView& kv_cache,
                                const TensorView& slot_mapping, int64_t quant_block_size,
                                std::optional<std::string_view> scale_fmt, bool preshuffle,

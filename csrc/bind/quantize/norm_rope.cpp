@@ -59,14 +59,15 @@ void fused_qk_norm_rope_group_quant(const Call& call, const TensorView& q, const
                "q_rope_buff must be given exactly if the queries are fp8");
   const TensorView q_rope = q_rope_out.value_or(columns(q_out, kV4NopeDim, kV4RopeDim));
   check(q_rope).shape({tokens, Dim("heads", q.size(1)), kRopeDim});
-  const TensorView k_codes = with_head_axis(k_out), k_rope = with_head_axis(k_rope_out);
+  const TensorView k_quantized = with_head_axis(k_out), k_rope = with_head_axis(k_rope_out);
   const Dim kv_heads("kv_heads", keys.size(1));
-  check(k_codes).shape({tokens, kv_heads, kHeadDim}).dtype({kE4M3, kE4M3Fnuz});
+  check(k_quantized).shape({tokens, kv_heads, kHeadDim}).dtype({kE4M3, kE4M3Fnuz});
   check(k_rope).shape({tokens, kv_heads, kRopeDim});
 
   NormRopeQuantParams p =
       common(call, q.dtype, tokens, positions, cos_cache, sin_cache, eps, is_neox, scale_dtype);
-  p.sides[0] = side(call, keys, tokens, k_weight, k_codes.unsqueeze(1), k_rope.unsqueeze(1), 64);
+  p.sides[0] =
+      side(call, keys, tokens, k_weight, k_quantized.unsqueeze(1), k_rope.unsqueeze(1), 64);
   p.sides[1] =
       side(call, q, tokens, q_weight, q_out.unsqueeze(1), q_rope.unsqueeze(1), quant_group_size);
   launch(p, call.stream());

@@ -1,4 +1,4 @@
-// The benchmark's yardstick: a kernel that only moves bytes.
+// The benchmarks' lower bound: a kernel that only moves bytes.
 #pragma once
 
 #include "params/common.h"

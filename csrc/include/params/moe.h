@@ -10,21 +10,21 @@ constexpr int kMaxRanks = 64, kMaxExpertsPerToken = 32, kMaxPayloads = 8;
 constexpr int kRouteRowBits = 24, kNoRoute = -1;
 
 // What a dispatch tells each target besides the rows themselves.
-struct Tally {
+struct DispatchHeader {
   int rows;
-  int met_bad_expert;
+  int saw_bad_expert;
 };
 
 // The start of each rank's workspace. All zero is its first state.
-struct Mailbox {
+struct SignalPad {
   // Written by the peers, and indexed by the writer.
-  Tally tallies[kMaxRanks];
+  DispatchHeader headers[kMaxRanks];
   uint64_t flags[2][kMaxRanks];
   uint64_t failure, rest_of_cache_line[15];
   // The owner's.
-  int64_t combine_end;  // of the bytes that peers read in the last combine
-  uint32_t epoch;       // meetings so far
-  uint32_t tickets;     // blocks of the running kernel that have read all of these
+  int64_t combine_end;      // of the bytes that peers read in the last combine
+  uint32_t epoch;           // barriers so far
+  uint32_t blocks_arrived;  // blocks of the running kernel that have read all of these
 };
 
 struct Ranks {
@@ -33,8 +33,8 @@ struct Ranks {
   int on_this_gpu;  // ranks whose kernels must be resident side by side
 };
 
-// The terms on which ranks wait for each other, when `Ranks::memory` lists their workspaces.
-struct Meeting {
+// How ranks wait for each other, when `Ranks::memory` lists their workspaces.
+struct PeerBarrier {
   uint64_t timeout_ns;  // 0: the memory is a local buffer, and nobody waits
   uint32_t signature;   // a hash of what all ranks must agree on
   Fault late, mismatch;
@@ -45,7 +45,7 @@ struct Meeting {
 struct Payload {
   Strided<2> from;  // [source rank, row]
   int row_bytes;
-  int unit;  // bytes per access: 16, 4 or 1
+  int access_bytes;  // 16, 4 or 1
 };
 
 struct Payloads {
@@ -62,12 +62,12 @@ struct ExpertPlacement {
 
 struct DispatchParams {
   Ranks ranks;
-  Meeting meeting;
+  PeerBarrier barrier;
   Strided<2> experts;  // [tokens, top_k]
   ExpertPlacement placement;
   Payloads payloads;
   int64_t offsets[kMaxPayloads];  // in a target's memory: of this rank's first row,
-  int64_t tally_offset;           // of its tally,
+  int64_t header_offset;          // of its header,
   int64_t start;                  // and of the first row of any rank
   Strided<1> routes;              // [tokens, fan_out], by rising rank
   int tokens, top_k, fan_out;
@@ -76,14 +76,14 @@ struct DispatchParams {
 struct CopyRowsParams {
   Payloads payloads;
   char* to[kMaxPayloads];  // [ranks, rows, row_bytes]
-  Strided<1> tallies;      // [ranks]
-  Fault bad_expert;        // if it is set, reported for the tally of `self`
+  Strided<1> headers;      // [ranks]
+  Fault bad_expert;        // if it is set, reported for the header of `self`
   int ranks, self, rows;
 };
 
 struct SanitizeParams {
   Strided<3> expert_ids;  // [ranks, rows, width]
-  Strided<1> tallies;     // [ranks]
+  Strided<1> headers;     // [ranks]
   int64_t invalid_id;
   FastDiv width;
   int ranks, ids_per_rank;
@@ -91,7 +91,7 @@ struct SanitizeParams {
 
 struct CombineParams {
   Ranks ranks;
-  Meeting meeting;
+  PeerBarrier barrier;
   int64_t offset;     // in a rank's memory: of the first row that it holds for this rank,
   int64_t end;        // and of the end of the rows for all ranks
   Strided<1> routes;  // [tokens, fan_out]

@@ -19,11 +19,11 @@ def per_group_quant_hip(
     num_rows_factor: int = 1,
     scale_type: torch.dtype = torch.float32,
 ) -> tuple[Tensor, Tensor]:
-    """`dynamic_per_group_scaled_quant` into new tensors: the codes and their scales."""
+    """`dynamic_per_group_scaled_quant` into new tensors: the values and their scales."""
     refuse_unless_default("per_group_quant_hip", scale=(scale, None))
-    codes = x.new_empty(x.shape, dtype=quant_dtype)
+    quantized = x.new_empty(x.shape, dtype=quant_dtype)
     scales = x.new_empty((*x.shape[:-1], x.shape[-1] // max(group_size, 1)), dtype=scale_type)
     dynamic_per_group_scaled_quant(
-        codes, x, scales, group_size, transpose_scale, num_rows, num_rows_factor
+        quantized, x, scales, group_size, transpose_scale, num_rows, num_rows_factor
     )
-    return codes, scales
+    return quantized, scales

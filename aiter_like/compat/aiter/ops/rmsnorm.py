@@ -1,7 +1,7 @@
 """`aiter.ops.rmsnorm`. Its `rmsnorm` and `rmsnorm_quant` differ from FlashInfer's, and from ours.
 
 In the quantising forms `scale` is an **output**: [tokens, 1], or [tokens, groups] with a
-`group_size`; fp32, or e8m0 for powers of two. `out` is int8 or either e4m3 flavour.
+`group_size`; fp32, or e8m0 for powers of two. `out` is int8 or either e4m3 format.
 """
 
 from torch import Tensor

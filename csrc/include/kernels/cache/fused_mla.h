@@ -4,7 +4,7 @@
 //   kv_c, k_pe   [tokens, kv_heads, latent | rope]  ->  kv_cache[slot], k_pe_cache[slot]
 //
 // A block takes kRows (token, head) rows; the first blocks take the keys, the rest the queries.
-// Each latent part goes to a team of lanes, and the block's last waves share the short rope parts.
+// Each latent part goes to a subwarp, and the block's last waves share the short rope parts.
 // Bound by memory: each byte moves once. Small batches are bound by latency instead, so the data is
 // requested together with the slot, before it is known that the token is live.
 #pragma once
@@ -54,7 +54,7 @@ struct FusedMLACache {
 
   template <bool kIsKey>
   static AL_DEVICE void write_latent(const Params& p, const Params::Side& side, int row) {
-    // A team past the last row follows row 0 and stores nothing, as shuffles need whole waves.
+    // A subwarp past the last row follows row 0 and stores nothing, as shuffles need whole waves.
     const auto [token, head] = side.heads.divmod(row < side.rows ? row : 0);
     const bool has_norm = kIsKey || side.weight;
     const DType dtype = kIsKey ? p.kv_cache.dtype : p.q_out.dtype;

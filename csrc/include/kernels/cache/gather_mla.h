@@ -2,7 +2,7 @@
 //
 //   latent, scales, pe [pages, page_size, kv_heads, ...]  ->  out [tokens, kv_heads, latent + rope]
 //
-// A team of lanes takes one (token, head) row, a few chunks per lane at a time. A padding slot, or
+// A subwarp takes one (token, head) row, a few chunks per lane at a time. A padding slot, or
 // one past the cache, gives zeros. Bound by memory.
 #pragma once
 
@@ -55,7 +55,7 @@ struct GatherMLACache {
       return convert_row(out, p.latent, p.latent.at<X>(page, page_row, head), p.latent_dim);
     }
     for (int start = 0; start < p.latent_dim; start += Row::kWidth) {
-      const auto codes =
+      const auto quantized =
           Row::load_row(p.latent.at<fp8>(page, page_row, head) + start, p.latent_dim - start);
       Floats<Row::kChunks> scale;
       AL_UNROLL
@@ -68,7 +68,7 @@ struct GatherMLACache {
       for (int c = 0; c < Row::kChunks; ++c) {
         const int column = start + Row::column(c);
         if (column >= p.latent_dim) break;
-        store(out + column, narrow<X>(from_e4m3(codes[c], p.latent.dtype) * scale[c]));
+        store(out + column, narrow<X>(from_e4m3(quantized[c], p.latent.dtype) * scale[c]));
       }
     }
   }

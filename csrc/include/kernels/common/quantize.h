@@ -28,18 +28,18 @@ struct DynamicScale {
   }
 };
 
-// `dtype` is int8 or an fp8 flavour. Rounds to nearest even and saturates; int8 turns NaN into 0.
+// `dtype` is int8 or an fp8 format. Rounds to nearest even and saturates; int8 turns NaN into 0.
 template <int kCount>
-AL_DEVICE Packed<fp8, kCount> to_codes(const Floats<kCount>& x, DType dtype) {
+AL_DEVICE Packed<fp8, kCount> to_quantized(const Floats<kCount>& x, DType dtype) {
   if (dtype != DType::kI8) return to_fp8(x, dtype);
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the integer in the low bits
-  Packed<fp8, kCount> codes{};
+  Packed<fp8, kCount> quantized{};
   AL_UNROLL
   for (int i = 0; i < kCount; ++i) {
     const float clamped = x[i] == x[i] ? fminf(fmaxf(x[i], -127.f), 127.f) : 0.f;
-    codes.word[i / 4] |= (bit_cast<uint32_t>(clamped + kRounder) & 0xFF) << i % 4 * 8;
+    quantized.word[i / 4] |= (bit_cast<uint32_t>(clamped + kRounder) & 0xFF) << i % 4 * 8;
   }
-  return codes;
+  return quantized;
 }
 
 }  // namespace aiter_like

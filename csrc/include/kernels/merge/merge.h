@@ -1,6 +1,6 @@
 // Merges attention results over disjoint sets of keys, weighting each by its lse.
 //
-// A team of lanes takes one (token, head) row, 8 columns per lane at a time. A lane reads its
+// A subwarp takes one (token, head) row, 8 columns per lane at a time. A lane reads its
 // columns of every part before it writes them, so the output may be one of the parts. Bound by
 // memory.
 #pragma once

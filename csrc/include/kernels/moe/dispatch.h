@@ -4,13 +4,13 @@
 //
 // A block takes a run of tokens; with few tokens, several blocks share one. It finds their rows by
 // counting the targets of all earlier tokens for itself, a tile at a time. That needs no atomics
-// and keeps rows in token order. A wave then reads each piece once and writes it to all its
-// targets. The last block to finish meets the peers. Bound by the writes, or with few tokens by
+// and keeps rows in token order. A wave then reads each segment once and writes it to all its
+// targets. The last block to finish waits for the peers. Bound by the writes, or with few tokens by
 // latency.
 #pragma once
 
-#include "kernels/moe/meet.h"
-#include "kernels/moe/pieces.h"
+#include "kernels/moe/barrier.h"
+#include "kernels/moe/segments.h"
 
 namespace aiter_like {
 
@@ -21,7 +21,7 @@ struct Dispatch {
   static_assert(kTile <= 256 && kThreads >= kMaxRanks);
 
   struct Params : DispatchParams {
-    Pieces<kLoads> pieces;
+    Segments<kLoads> segments;
     int tokens_per_block;
   };
 
@@ -32,16 +32,16 @@ struct Dispatch {
       uint8_t rank, row;  // counted from `sent`
     } targets[kMaxExpertsPerToken][kTile];
     uint8_t target_count[kTile];
-    int met_bad_expert, is_last;
+    int saw_bad_expert, is_last;
   };
 
   static void launch(const DispatchParams& p, const Stream& stream) {
-    const auto pieces = Pieces<kLoads>::of(p.payloads);
+    const auto segments = Segments<kLoads>::of(p.payloads);
     const int most = resident_blocks<Dispatch>(p.ranks, stream), tokens = p.tokens ? p.tokens : 1;
     const int tokens_per_block = ceil_div(tokens, most), runs = ceil_div(tokens, tokens_per_block);
-    const int wanted = ceil_div(pieces.per_row.divisor, kWaves);
+    const int wanted = ceil_div(segments.per_row.divisor, kWaves);
     launch_kernel<Dispatch>({runs, wanted < most / runs ? wanted : most / runs},
-                            Params{p, pieces, tokens_per_block}, stream);
+                            Params{p, segments, tokens_per_block}, stream);
   }
 
   // A bit for each rank that the token goes to.
@@ -60,7 +60,7 @@ struct Dispatch {
       AL_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         if (experts[i] >= place.experts.size) {
-          shared.met_bad_expert = true;
+          shared.saw_bad_expert = true;
         } else if (const int e = int(experts[i]); experts[i] >= 0) {
           ranks |= uint64_t{1} << (e < in_larger ? place.larger.div(e)
                                                  : place.smaller.div(e - place.larger_ranks));
@@ -94,42 +94,43 @@ struct Dispatch {
     for (; blockIdx.y == 0 && count < p.fan_out; ++count) routes[count] = kNoRoute;
   }
 
-  // Calls `f(token, piece, its address)` for this wave's pieces of tokens [first, last).
+  // Calls `f(token, segment, its address)` for this wave's segments of tokens [first, last).
   template <class F>
-  static AL_DEVICE void for_pieces(const Params& p, int first, int last, F f) {
-    const int items = (last - first) * p.pieces.per_row.divisor;
+  static AL_DEVICE void for_segments(const Params& p, int first, int last, F f) {
+    const int items = (last - first) * p.segments.per_row.divisor;
     AL_NO_UNROLL
     for (int item = blockIdx.y * kWaves + wave_id(); item < items; item += gridDim.y * kWaves) {
-      const auto [row, index] = p.pieces.per_row.divmod(item);
-      const auto piece = p.pieces.find(p.payloads, index);
-      f(first + row, piece, p.payloads.item[piece.payload].from.at(0, first + row) + piece.column);
+      const auto [row, index] = p.segments.per_row.divmod(item);
+      const auto segment = p.segments.find(p.payloads, index);
+      f(first + row, segment,
+        p.payloads.item[segment.payload].from.at(0, first + row) + segment.column);
     }
   }
 
   static AL_DEVICE void send(const Params& p, int first, int last, const Shared& shared) {
-    for_pieces(p, first, last, [&](int token, auto piece, const char* from) {
-      const Payload& payload = p.payloads.item[piece.payload];
-      const int64_t offset = p.offsets[piece.payload] + piece.column;
+    for_segments(p, first, last, [&](int token, auto segment, const char* from) {
+      const Payload& payload = p.payloads.item[segment.payload];
+      const int64_t offset = p.offsets[segment.payload] + segment.column;
       const auto target = [&](int t) {
         const auto [rank, row] = shared.targets[t][token % kTile];
         return p.ranks.memory[rank] + offset + int64_t{shared.sent[rank] + row} * payload.row_bytes;
       };
-      Pieces<kLoads>::copy(payload.unit, from, piece.bytes, shared.target_count[token % kTile],
-                           target);
+      Segments<kLoads>::copy(payload.access_bytes, from, segment.bytes,
+                             shared.target_count[token % kTile], target);
     });
   }
 
   static AL_DEVICE void run(const Params& p, Shared& shared) {
     const int thread = threadIdx.x, first = blockIdx.x * p.tokens_per_block;
     const int last = min(first + p.tokens_per_block, p.tokens);
-    Mailbox& own = mailbox(p.ranks, p.ranks.self);
-    uint32_t epoch = p.meeting ? own.epoch : 0;
-    const int64_t combine_end = p.meeting ? own.combine_end : 0;
-    for_pieces(p, first, min(first + 1, last), [](int, auto piece, const char* from) {
-      if (lane_id() * 64 < piece.bytes) expect_read(from + lane_id() * 64);
+    SignalPad& own = signal_pad(p.ranks, p.ranks.self);
+    uint32_t epoch = p.barrier ? own.epoch : 0;
+    const int64_t combine_end = p.barrier ? own.combine_end : 0;
+    for_segments(p, first, min(first + 1, last), [](int, auto segment, const char* from) {
+      if (lane_id() * 64 < segment.bytes) expect_read(from + lane_id() * 64);
     });
     if (thread < kMaxRanks) shared.sent[thread] = 0;
-    if (thread == 0) shared.met_bad_expert = false;
+    if (thread == 0) shared.saw_bad_expert = false;
     sync_block();
 
     for (int tile = 0; tile < last || tile == 0; tile += kTile) {
@@ -145,7 +146,7 @@ struct Dispatch {
       // In a tight workspace these rows may lie where slower peers still read the last combine.
       if (tile == 0 && p.start < combine_end) {
         ++epoch;
-        if (wave_id() == 0) meet(p.ranks, p.meeting, epoch);
+        if (wave_id() == 0) arrive_and_wait(p.ranks, p.barrier, epoch);
       }
       sync_block();
       send(p, max(first, tile), min(last, tile + kTile), shared);
@@ -154,16 +155,16 @@ struct Dispatch {
     }
 
     if (last == p.tokens && blockIdx.y == 0 && thread < p.ranks.count) {
-      *reinterpret_cast<Tally*>(p.ranks.memory[thread] + p.tally_offset) = {shared.sent[thread],
-                                                                            shared.met_bad_expert};
-      if (p.meeting && shared.met_bad_expert) p.placement.experts.fault.report();
+      *reinterpret_cast<DispatchHeader*>(p.ranks.memory[thread] + p.header_offset) = {
+          shared.sent[thread], shared.saw_bad_expert};
+      if (p.barrier && shared.saw_bad_expert) p.placement.experts.fault.report();
     }
-    if (!p.meeting) return;
+    if (!p.barrier) return;
     sync_block();
     if (thread == 0) shared.is_last = is_last_block(own);
     sync_block();
     if (!shared.is_last || wave_id() != 0) return;
-    meet(p.ranks, p.meeting, ++epoch);
+    arrive_and_wait(p.ranks, p.barrier, ++epoch);
     if (thread == 0) own.epoch = epoch;
   }
 };

@@ -1,39 +1,40 @@
-// Two local kernels over received rows, [source rank, row, width], of which each source's tally
+// Two local kernels over received rows, [source rank, row, width], of which each source's header
 // says how many are in use. Both are bound by memory.
 #pragma once
 
-#include "kernels/moe/pieces.h"
+#include "kernels/moe/segments.h"
 
 namespace aiter_like {
 
-// Copies the rows in use, a wave for each piece.
+// Copies the rows in use, a wave for each segment.
 template <int kBlockThreads, int kLoads>
 struct CopyRows {
   static constexpr int kThreads = kBlockThreads, kWaves = kThreads / kWaveSize;
 
   struct Params : CopyRowsParams {
-    Pieces<kLoads> pieces;
+    Segments<kLoads> segments;
   };
 
   static void launch(const CopyRowsParams& p, const Stream& stream) {
-    const auto pieces = Pieces<kLoads>::of(p.payloads);
-    launch_kernel<CopyRows>({ceil_div(p.rows * pieces.per_row.divisor, kWaves), p.ranks},
-                            Params{p, pieces}, stream);
+    const auto segments = Segments<kLoads>::of(p.payloads);
+    launch_kernel<CopyRows>({ceil_div(p.rows * segments.per_row.divisor, kWaves), p.ranks},
+                            Params{p, segments}, stream);
   }
 
   static AL_DEVICE void run(const Params& p) {
     const int rank = blockIdx.y, item = blockIdx.x * kWaves + wave_id();
-    const Tally tally = *p.tallies.template at<Tally>(rank);
-    if (item == 0 && rank == p.self && p.bad_expert.word && tally.met_bad_expert) {
+    const DispatchHeader header = *p.headers.template at<DispatchHeader>(rank);
+    if (item == 0 && rank == p.self && p.bad_expert.word && header.saw_bad_expert) {
       p.bad_expert.report();
     }
-    const auto [row, index] = p.pieces.per_row.divmod(item);
-    if (row >= min(tally.rows, p.rows)) return;
-    const auto piece = p.pieces.find(p.payloads, index);
-    const Payload& payload = p.payloads.item[piece.payload];
-    char* const to = p.to[piece.payload] + (int64_t{rank} * p.rows + row) * payload.row_bytes;
-    Pieces<kLoads>::copy(payload.unit, payload.from.at(rank, row) + piece.column, piece.bytes, 1,
-                         [&, column = piece.column](int) { return to + column; });
+    const auto [row, index] = p.segments.per_row.divmod(item);
+    if (row >= min(header.rows, p.rows)) return;
+    const auto segment = p.segments.find(p.payloads, index);
+    const Payload& payload = p.payloads.item[segment.payload];
+    char* const to = p.to[segment.payload] + (int64_t{rank} * p.rows + row) * payload.row_bytes;
+    Segments<kLoads>::copy(payload.access_bytes, payload.from.at(rank, row) + segment.column,
+                           segment.bytes, 1,
+                           [&, column = segment.column](int) { return to + column; });
   }
 };
 
@@ -48,7 +49,7 @@ struct Sanitize {
   static AL_DEVICE void run(const SanitizeParams& p) {
     const int rank = blockIdx.y, index = blockIdx.x * kThreads + threadIdx.x;
     const auto [row, column] = p.width.divmod(index);
-    if (index >= p.ids_per_rank || row < p.tallies.at<Tally>(rank)->rows) return;
+    if (index >= p.ids_per_rank || row < p.headers.at<DispatchHeader>(rank)->rows) return;
     if (p.expert_ids.dtype == DType::kI64) {
       *p.expert_ids.at<int64_t>(rank, row, column) = p.invalid_id;
     } else {

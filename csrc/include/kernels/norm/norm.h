@@ -2,10 +2,10 @@
 //
 //   input (+ residual) [tokens, heads, width]  ->  out (, residual_out, scales)
 //
-// A team of adjacent lanes takes a row, a chunk to each lane in turn. The team is part of a wave or
-// a whole block, and its size follows from the width alone, so a row's bits never depend on the
-// batch. Bound by memory: a row is held in registers, and each byte moves once. A row that is too
-// wide for that, or misaligned, is read again for each pass, and summed in the same order.
+// Adjacent threads take a row, a chunk each in turn. They are a subwarp or a whole block, and their
+// number follows from the width alone, so a row's bits never depend on the batch. Bound by memory:
+// a row is held in registers, and each byte moves once. A row that is too wide for that, or
+// misaligned, is read again for each pass, and summed in the same order.
 #pragma once
 
 #include <algorithm>
@@ -144,9 +144,9 @@ struct Norm {
   };
 
   static AL_DEVICE void run(const Params& p, Shared& shared) {
-    // A team past the last row has width 0, as shuffles need whole waves.
-    const auto [team, lane] = p.lanes.divmod(threadIdx.x);
-    const int index = blockIdx.x * p.block_rows + team;
+    // Threads past the last row get width 0, as shuffles need whole waves.
+    const auto [row_in_block, lane] = p.lanes.divmod(threadIdx.x);
+    const int index = blockIdx.x * p.block_rows + row_in_block;
     const auto [token, head] = p.heads.divmod(index < p.rows ? index : 0);
     Row row{p, token, head, lane, index < p.rows ? p.width : 0};
     if (kIsHeld) row.hold();
@@ -189,7 +189,7 @@ struct Norm {
       if (row.adds()) row.write(p.residual_out, chunk, narrow<X>(x));
       const Chunk y = normed(x, chunk);
       if (has_scales) {
-        row.write(p.out, chunk, to_codes(y * store_scale(row, chunk, y, amax), p.out.dtype));
+        row.write(p.out, chunk, to_quantized(y * store_scale(row, chunk, y, amax), p.out.dtype));
       } else if (may_cast && is_fp8(p.out.dtype)) {
         row.write(p.out, chunk, to_fp8(y * static_factor, p.out.dtype));
       } else {
@@ -216,7 +216,7 @@ struct Norm {
 };
 
 // A row takes up to kMaxLanes lanes, each holding kChunks; only a wider one takes more. The forms
-// that hold no residual have their registers capped so that kResidentBlocks such teams are
+// that hold no residual have their registers capped so that kResidentBlocks such rows are
 // resident.
 template <class X, int kMaxLanes, int kChunks, int kResidentBlocks>
 void launch_norm(const NormParams& p, const Stream& stream) {

@@ -1,6 +1,6 @@
 // Quantises rows in groups, into dense outputs or the fields of a packed cache.
 //
-//   input [tokens, width]  ->  codes, scales;   tail [tokens, tail_width]  ->  tail_out
+//   input [tokens, width]  ->  quantized, scales;   tail [tokens, tail_width]  ->  tail_out
 //
 // A thread takes runs of 16 elements, numbered token by token. A group's runs lie in adjacent
 // lanes, so its maximum takes shuffles only. Bound by memory: each byte moves once.
@@ -76,7 +76,7 @@ struct GroupQuant {
     const DynamicScale scale(amax, p.rule);
     if (leads_group) scale.store_as(p.scales.dtype, scale_out);
     store_run(p.codes.run_at(place.page, place.row, run.column), p.is_aligned,
-              to_codes(values * scale.reciprocal(), p.codes.dtype));
+              to_quantized(values * scale.reciprocal(), p.codes.dtype));
   }
 };
 

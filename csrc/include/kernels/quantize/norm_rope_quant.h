@@ -1,11 +1,11 @@
 // DeepSeek-V4's queries and keys: a norm over all 512 values, RoPE on the last 64, and group
 // quantisation of the first 448.
 //
-//   input [tokens, heads, 512]  ->  out: 448 codes, each e8m0 scale twice, zeros;  rope_out: 64
-//   values
+//   input [tokens, heads, 512]  ->  out: 448 fp8 values, each e8m0 scale twice, zeros
+//                                   rope_out: 64 values
 //
-// A team of lanes takes one (token, head) row; the first blocks take the keys, the rest the
-// queries. The rotary part is the last chunk of the team's last eight lanes. Bound by memory.
+// A subwarp takes one (token, head) row; the first blocks take the keys, the rest the
+// queries. The rotary part is the last chunk of the subwarp's last eight lanes. Bound by memory.
 #pragma once
 
 #include "kernels/common/placement.h"
@@ -35,7 +35,7 @@ struct NormRopeQuant {
     const bool is_query = first_row >= key_rows;
     const Params::Side& side = p.sides[is_query];
     const int row = first_row - (is_query ? key_rows : 0) + Row::team();
-    // A team past the last row follows row 0 and stores nothing, as shuffles need whole waves.
+    // A subwarp past the last row follows row 0 and stores nothing, as shuffles need whole waves.
     const auto [token, head] = side.heads.divmod(row < side.rows ? row : 0);
     const auto raw = Row::load_row(side.input.at<X>(token, head), kV4HeadDim);
     const int64_t position = p.positions[token], slot = p.paged.slots ? p.paged.slots[token] : 0;
@@ -71,11 +71,11 @@ struct NormRopeQuant {
     const int width = is_live ? kV4NopeDim : 0;
     char* const out = side.out.at(is_live ? place.page : 0, place.row, head);
     if (!is_fp8(side.out.dtype)) return Row::store_row(reinterpret_cast<X*>(out), width, values);
-    write_codes(side, out, width, values);
+    write_quantized(side, out, width, values);
   }
 
-  static AL_DEVICE void write_codes(const Params::Side& side, char* out, int width,
-                                    const Row::Values& values) {
+  static AL_DEVICE void write_quantized(const Params::Side& side, char* out, int width,
+                                        const Row::Values& values) {
     static_assert(Row::kChunks <= 4 && Row::kLanes * 4 >= kV4RopeDim);
     const int log2_group = side.log2_group_size;
     const auto amax = group_maxima(values, log2_group);
@@ -98,10 +98,10 @@ struct NormRopeQuant {
       reinterpret_cast<uint32_t*>(out + kV4NopeDim)[Row::lane()] = word;
     }
     const auto all = to_fp8(bit_cast<Floats<Row::kChunks * kChunk>>(scaled), side.out.dtype);
-    const auto codes = bit_cast<typename Row::template Raw<fp8>>(all);
+    const auto quantized = bit_cast<typename Row::template Raw<fp8>>(all);
     AL_UNROLL
     for (int c = 0; c < Row::kChunks; ++c) {
-      if (Row::column(c) < width) store(reinterpret_cast<fp8*>(out) + Row::column(c), codes[c]);
+      if (Row::column(c) < width) store(reinterpret_cast<fp8*>(out) + Row::column(c), quantized[c]);
     }
   }
 

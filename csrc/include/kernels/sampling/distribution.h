@@ -1,6 +1,7 @@
-// One row's tokens from a floor up, as a block sees them: summaries in shared memory, and the
-// scores left where they are. Every filter only raises the floor, which keeps ties together, and
-// reads only the groups that reach it. A draw picks a group, then a token of that group.
+// One row's tokens at or above a threshold, as a block sees them: summaries in shared memory, and
+// the scores left where they are. Every filter only raises the threshold, which keeps ties
+// together, and reads only the groups that reach it. A draw picks a group, then a token of that
+// group.
 //
 // The whole block calls each method, and every thread gets the same answer.
 #pragma once
@@ -48,7 +49,11 @@ class Distribution {
   // `summaries` may be null.
   AL_DEVICE Distribution(const Row& row, Weighing weigh, const Summary* summaries,
                          RowKernel::Shared& shared)
-      : row_(row), weigh_(weigh), grouping_(row.length), shared_(shared), floor_(weigh.least()) {
+      : row_(row),
+        weigh_(weigh),
+        grouping_(row.length),
+        shared_(shared),
+        threshold_(weigh.least()) {
     float top = -kInfinity;
     summaries ? fetch(summaries) : summarize(grouping_.count, [](int i) { return i; });
     each_group([&](int g) { top = fmaxf(top, shared_.groups[g].top); });
@@ -62,15 +67,15 @@ class Distribution {
                      shared) {}
 
   AL_DEVICE float top() const { return top_; }
-  AL_DEVICE float floor() const { return floor_; }
-  AL_DEVICE bool is_empty() const { return !(top_ >= floor_); }
+  AL_DEVICE float threshold() const { return threshold_; }
+  AL_DEVICE bool is_empty() const { return !(top_ >= threshold_); }
   AL_DEVICE float weight(float score) const { return weigh_(score, top_); }
   AL_DEVICE float mass() { return mass_of_groups_above(-kInfinity); }
 
-  AL_DEVICE void raise_floor(float floor) {
-    if (!(floor > floor_)) return;
-    floor_ = floor;
-    summarize(list_groups_from(floor), [&](int i) { return shared_.listed[i]; });
+  AL_DEVICE void raise_threshold(float threshold) {
+    if (!(threshold > threshold_)) return;
+    threshold_ = threshold;
+    summarize(list_groups_from(threshold), [&](int i) { return shared_.listed[i]; });
   }
 
   // True only if the scores above `score` weigh less than `limit`, or there are none. The groups
@@ -79,20 +84,20 @@ class Distribution {
     return score >= top_ || mass_of_groups_above(score) < limit;
   }
 
-  // The floor that keeps the k largest scores.
-  AL_DEVICE float floor_of_top_k(int64_t k) {
-    if (k <= 0 || k >= row_.length || is_empty()) return floor_;
-    return floor_that_holds(k, [](uint32_t, int) { return 1u; });
+  // The threshold that keeps the k largest scores.
+  AL_DEVICE float threshold_of_top_k(int64_t k) {
+    if (k <= 0 || k >= row_.length || is_empty()) return threshold_;
+    return threshold_that_holds(k, [](uint32_t, int) { return 1u; });
   }
 
-  // The floor that keeps a share `p` of a row of probabilities, by weights in fixed point. They are
-  // dithered by position, so that a long tail of tiny ones is not rounded away.
-  AL_DEVICE float floor_of_top_p(float p) {
-    if (!(p < 1) || is_empty()) return floor_;
+  // The threshold that keeps a share `p` of a row of probabilities, by weights in fixed point. They
+  // are dithered by position, so that a long tail of tiny ones is not rounded away.
+  AL_DEVICE float threshold_of_top_p(float p) {
+    if (!(p < 1) || is_empty()) return threshold_;
     constexpr float kWhole = 0x1p30f;
     const float share = 1 / fmaxf(mass(), 0x1p-126f);
     // Only the keys of positive scores count, so the others need no branch: any number will do.
-    return floor_that_holds(fmaxf(ceilf(p * kWhole), 1), [&](uint32_t key, int position) {
+    return threshold_that_holds(fmaxf(ceilf(p * kWhole), 1), [&](uint32_t key, int position) {
       const float weight = Weighing{false, 0}(fabsf(bit_cast<float>(key)), top_);
       const float dither = (position * 0x9E3779B9u >> 8) * 0x1p-24f;
       return uint32_t(fmaf(fminf(weight * share, 1), kWhole, dither));
@@ -163,10 +168,10 @@ class Distribution {
 
   // A radix selection by `units_of(key, position)`, which is least at position 0. If the groups'
   // tops alone hold what is wanted, the groups below those tops need not be read. If not, an extra
-  // key at the floor makes up the rest, and all are read.
+  // key at the threshold makes up the rest, and all are read.
   template <class UnitsOf>
-  AL_DEVICE float floor_that_holds(uint32_t wanted, UnitsOf units_of) {
-    const KeyRange all{key_of(floor_), key_of(top_)};
+  AL_DEVICE float threshold_that_holds(uint32_t wanted, UnitsOf units_of) {
+    const KeyRange all{key_of(threshold_), key_of(top_)};
     const Cut of_tops = radix_select(all, wanted, shared_.radix, [&](auto count) {
       each_group([&](int g) {
         const uint32_t key = key_of(shared_.groups[g].top);
@@ -184,12 +189,12 @@ class Distribution {
     return score_of(cut.edge.low);
   }
 
-  // Lists the groups that reach `floor` and empties the others. Nothing depends on the order.
-  AL_DEVICE int list_groups_from(float floor) {
+  // Lists the groups that reach `threshold` and empties the others. Nothing depends on the order.
+  AL_DEVICE int list_groups_from(float threshold) {
     if (threadIdx.x == 0) shared_.listed_count = 0;
     sync_block();
     each_group([&](int g) {
-      if (shared_.groups[g].top >= floor) {
+      if (shared_.groups[g].top >= threshold) {
         shared_.listed[atomicAdd(&shared_.listed_count, 1)] = g;
       } else {
         shared_.groups[g].mass = 0;
@@ -206,7 +211,7 @@ class Distribution {
     for (int first = 0; first < count; first += blockDim.x / kLanes) {
       const int i = first + threadIdx.x / kLanes;
       const int group = i < count ? group_at(i) : grouping_.count;
-      const Summary summary = grouping_.summarize(row_, group, weigh_, floor_);
+      const Summary summary = grouping_.summarize(row_, group, weigh_, threshold_);
       if (group < grouping_.count && threadIdx.x % kLanes == 0) shared_.groups[group] = summary;
     }
     sync_block();
@@ -251,7 +256,7 @@ class Distribution {
     const float top = shared_.groups[group.item].top;
     const auto weight_of = [&](int i) {
       const float score = row_[start + i];
-      return score >= floor_ ? weigh_(score, top) : 0;
+      return score >= threshold_ ? weigh_(score, top) : 0;
     };
     const int count = min(1 << grouping_.log2_size, row_.length - start);
     const int item = pick(count, weight_of, target_of).item;
@@ -262,7 +267,7 @@ class Distribution {
   Weighing weigh_;
   Grouping grouping_;
   RowKernel::Shared& shared_;
-  float floor_, top_;
+  float threshold_, top_;
 };
 
 }  // namespace aiter_like

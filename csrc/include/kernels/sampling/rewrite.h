@@ -1,7 +1,8 @@
-// Softmax, renormalising and masking: finds a row's floor and mass, then writes the row anew.
+// Softmax, renormalising and masking: finds a row's threshold and mass, then writes the row anew.
 //
-// In a small batch several blocks share a row. Each finds the same floor for itself, on a compute
-// unit that would otherwise idle, and writes its own part. Bound by memory in a large batch.
+// In a small batch several blocks share a row. Each finds the same threshold for itself, on a
+// compute unit that would otherwise idle, and writes its own part. Bound by memory in a large
+// batch.
 #pragma once
 
 #include "kernels/sampling/distribution.h"
@@ -30,15 +31,15 @@ struct Rewrite : RowKernel {
     const float top_p = p.top_p[index], temperature = p.vocabulary.temperature[index];
     if (top_p != top_p) p.top_p.bad_entry.report();
     if (!(temperature >= 0 && temperature < kInfinity)) p.vocabulary.temperature.bad_entry.report();
-    const float floor =
-        top_p < 1 ? tokens.floor_of_top_p(top_p) : tokens.floor_of_top_k(p.top_k[index]);
+    const float threshold =
+        top_p < 1 ? tokens.threshold_of_top_p(top_p) : tokens.threshold_of_top_k(p.top_k[index]);
     float share = 0;
     if (!p.masks) {
-      tokens.raise_floor(floor);
+      tokens.raise_threshold(threshold);
       share = 1 / fmaxf(tokens.mass(), 0x1p-126f);
     }
     const auto rewritten = [&](float score) {
-      if (score < floor) return p.masks ? -kInfinity : 0;
+      if (score < threshold) return p.masks ? -kInfinity : 0;
       return p.masks || score != score ? score : tokens.weight(score) * share;
     };
 

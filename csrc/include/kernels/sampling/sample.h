@@ -1,9 +1,9 @@
 // Draws a token for each output, a block to each.
 //
-// Top-k and min-p give a floor outright. Top-p is rejection sampling: a token is drawn, and stands
-// if the larger ones weigh less than p. If not, it and all below it are outside the nucleus, so the
-// next draw is among the larger ones. The floor rises in every round, which bounds the loop, and
-// the mass halves on average. Bound by latency.
+// Top-k and min-p give a threshold outright. Top-p is rejection sampling: a token is drawn, and
+// stands if the larger ones weigh less than p. If not, it and all below it are outside the nucleus,
+// so the next draw is among the larger ones. The threshold rises in every round, which bounds the
+// loop, and the mass halves on average. Bound by latency.
 #pragma once
 
 #include "kernels/sampling/distribution.h"
@@ -47,13 +47,13 @@ struct Sample : RowKernel {
       if (min_p != min_p) p.min_p.bad_entry.report();
       const bool has_top_p = top_p < 1;
       float limit = has_top_p && p.is_joint ? top_p * tokens.mass() : top_p;
-      float floor =
-          min_p > 0 ? fminf(min_p, 1) * tokens.top() : tokens.floor_of_top_k(p.top_k[index]);
+      float threshold =
+          min_p > 0 ? fminf(min_p, 1) * tokens.top() : tokens.threshold_of_top_k(p.top_k[index]);
 
       int token = kNoToken;
       AL_NO_UNROLL
       for (int round = 0; round < row.length; ++round) {
-        tokens.raise_floor(floor);
+        tokens.raise_threshold(threshold);
         if (has_top_p) {
           const float mass = tokens.mass();
           if (round == 0 && !p.is_joint) limit *= mass;
@@ -61,7 +61,7 @@ struct Sample : RowKernel {
         }
         token = tokens.draw(shared.random.uniforms(round));
         if (token == kNoToken || !has_top_p || tokens.surely_within(row[token], limit)) break;
-        floor = just_above(row[token]);
+        threshold = just_above(row[token]);
       }
       return token;
     });
@@ -85,7 +85,7 @@ struct SampleWithUniforms : RowKernel {
         const int token = tokens.locate(uniform);
         if (token == kNoToken || !rejects || round + 1 == p.rounds) return token;
         if (tokens.surely_within(row[token], limit)) return token;
-        tokens.raise_floor(just_above(row[token]));
+        tokens.raise_threshold(just_above(row[token]));
         if (tokens.mass() < limit) return token;
       }
     });

@@ -3,7 +3,7 @@
 //   scores [rows, width]  ->  summaries [rows, groups]
 //
 // This is the only pass over a whole row that most draws need, and it spreads the row over as many
-// blocks as it takes. A team of lanes takes a group. Bound by memory.
+// blocks as it takes. A subwarp takes a group. Bound by memory.
 #pragma once
 
 #include "kernels/common/reduce.h"
@@ -63,10 +63,10 @@ struct Grouping {
     count = ((width - 1) >> log2_size) + 1;
   }
 
-  // The mass is that of the scores from `floor` up. Whole waves call this, a group to each team; a
-  // team with nothing to do names group `count`.
+  // The mass is that of the scores from `threshold` up. Whole waves call this, a group to each
+  // subwarp; a subwarp with nothing to do names group `count`.
   template <class Row>
-  AL_DEVICE Summary summarize(const Row& row, int group, Weighing weigh, float floor) const {
+  AL_DEVICE Summary summarize(const Row& row, int group, Weighing weigh, float threshold) const {
     Summary summary{-kInfinity, 0};
     AL_NO_UNROLL
     for (int done = 0; done < 1 << log2_size; done += kMinSamplingGroup) {
@@ -85,7 +85,7 @@ struct Grouping {
         AL_UNROLL
         for (int i = 0; i < kRuns * kRun; ++i) {
           const float weight = known(scores[i], top);
-          if (scores[i] >= floor) mass += weight;
+          if (scores[i] >= threshold) mass += weight;
         }
       };
       weigh.is_logits ? add_all({true, weigh.log2_scale}) : add_all({false, 0});

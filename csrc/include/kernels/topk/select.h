@@ -32,7 +32,7 @@ template <int kBlockThreads, int kRuns>
 struct TopKMaxima {
   static constexpr int kThreads = kBlockThreads;
   static constexpr int kScoresPerBlock = kThreads * kRuns * kRun;
-  static constexpr int kMaxLanes = 32;  // a group is one run from each lane of a team
+  static constexpr int kMaxLanes = 32;  // a group is one run from each lane of a subwarp
 
   static AL_DEVICE void run(const TopKPlan& p) {
     const auto [index, part] = p.blocks_per_row.divmod(blockIdx.x);

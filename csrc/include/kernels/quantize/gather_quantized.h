@@ -1,7 +1,6 @@
-// Gathers the codes and scales of whole requests from a paged cache, without dequantising.
+// Gathers the fp8 values and scales of whole requests from a paged cache, without dequantising.
 //
-//   codes, scales [pages, page_size, ...]  ->  codes_out [tokens, width], scales_out [tokens,
-//   groups]
+//   quantized, scales [pages, page_size, ...]  ->  [tokens, width] and [tokens, groups]
 //
 // A block first finds the places of its tokens, a thread for each. Then all threads copy, several
 // runs at a time. Bound by memory.
@@ -13,7 +12,7 @@
 namespace aiter_like {
 
 template <int kBlockThreads, int kTokens, int kRuns>
-struct GatherCodes {
+struct GatherQuantized {
   using Params = GatherCodesParams;
   using Run = Packed<fp8, kCodeRun>;
   static constexpr int kThreads = kBlockThreads;
@@ -24,7 +23,7 @@ struct GatherCodes {
   };
 
   static void launch(const Params& p, const Stream& stream) {
-    launch_kernel<GatherCodes>({ceil_div(p.tokens, kTokens)}, p, stream);
+    launch_kernel<GatherQuantized>({ceil_div(p.tokens, kTokens)}, p, stream);
   }
 
   static AL_DEVICE Place find(const Params& p, int token) {

@@ -1,5 +1,5 @@
-// Cuts the rows of a token's payloads into pieces that one wave moves with all of its loads in
-// flight. Wide and narrow payloads then take the same path, and run side by side.
+// Cuts the rows of a token's payloads into segments that one wave moves with all of its loads in
+// flight. Long and short rows then take the same path, and run side by side.
 #pragma once
 
 #include "params/moe.h"
@@ -8,46 +8,47 @@
 namespace aiter_like {
 
 template <int kLoads>
-struct Pieces {
-  using Wide = unsigned __int128;
+struct Segments {
+  using Vector = unsigned __int128;
 
-  struct Piece {
+  struct Segment {
     int payload, column, bytes;
   };
 
-  int first[kMaxPayloads];  // each payload's first piece
+  int first[kMaxPayloads];  // each payload's first segment
   FastDiv per_row;
 
-  static Pieces of(const Payloads& payloads) {
-    Pieces pieces;
+  static Segments of(const Payloads& payloads) {
+    Segments segments;
     int count = 0;
     for (int i = 0; i < kMaxPayloads; ++i) {
       const Payload& payload = payloads.item[i];
-      pieces.first[i] = i < payloads.count ? count : INT32_MAX;
+      segments.first[i] = i < payloads.count ? count : INT32_MAX;
       if (i < payloads.count) count += ceil_div(payload.row_bytes, span(payload));
     }
-    pieces.per_row = FastDiv::by(count);
-    return pieces;
+    segments.per_row = FastDiv::by(count);
+    return segments;
   }
 
   static AL_HOST_DEVICE int span(const Payload& payload) {
-    return kWaveSize * kLoads * payload.unit;
+    return kWaveSize * kLoads * payload.access_bytes;
   }
 
-  AL_DEVICE Piece find(const Payloads& payloads, int piece) const {
+  AL_DEVICE Segment find(const Payloads& payloads, int segment) const {
     int index = 0;
     AL_UNROLL
-    for (int i = 1; i < kMaxPayloads; ++i) index += piece >= first[i];
+    for (int i = 1; i < kMaxPayloads; ++i) index += segment >= first[i];
     const Payload& payload = payloads.item[index];
-    const int column = (piece - first[index]) * span(payload);
+    const int column = (segment - first[index]) * span(payload);
     return {index, column, min(payload.row_bytes - column, span(payload))};
   }
 
   // Reads `bytes` once, and writes them to `target(0)` up to `target(targets - 1)`.
   template <class Target>
-  static AL_DEVICE void copy(int unit, const char* from, int bytes, int targets, Target target) {
-    if (unit == 16) return copy_as<Wide>(from, bytes, targets, target);
-    if (unit == 4) return copy_as<uint32_t>(from, bytes, targets, target);
+  static AL_DEVICE void copy(int access_bytes, const char* from, int bytes, int targets,
+                             Target target) {
+    if (access_bytes == 16) return copy_as<Vector>(from, bytes, targets, target);
+    if (access_bytes == 4) return copy_as<uint32_t>(from, bytes, targets, target);
     copy_as<uint8_t>(from, bytes, targets, target);
   }
 
