@@ -13,6 +13,7 @@ from aiter_like.testing.attention.cases import (
     run_and_check_attention,
     run_attention,
 )
+from aiter_like.testing.attention.long_context import KINDS, long_gqa_arguments
 from aiter_like.testing.reference import cast
 
 OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
@@ -77,6 +78,20 @@ def test_bf16_queries_of_any_magnitude_keep_their_accuracy(device, lengths):
     a["q"][:, 0] = torch.nan
     out, expected = run_attention(a | {"sm_scale": 0.1}), expected_attention(a | {"sm_scale": 0.1})
     torch.testing.assert_close(out[1][:, 1:].double(), expected[1][:, 1:], rtol=2e-5, atol=1e-4)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("queries", [1, 8])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_long_context_keeps_its_accuracy(device, on_gpu, kind, queries):
+    """With batch_invariant a prefill sums all of its keys in one accumulator. The same queries in
+    bf16 are held to the bound of a 16-bit cache."""
+    shape = {"keys": 131072} if on_gpu else {"keys": 700, "heads": 4, "kv_heads": 1}
+    a = long_gqa_arguments(device, kind, queries=queries, **shape)
+    for batch_invariant in (False, True) if on_gpu else (True,):
+        a["batch_invariant"] = batch_invariant
+        run_and_check_attention(a)
+        run_and_check_attention(a | {"q": a["q"].bfloat16()})
 
 
 @pytest.mark.parametrize("dtype", [OCP, FNUZ])
