@@ -1,7 +1,6 @@
 """One suite serves every back end: tests take `device`, which is the best one present."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -62,22 +61,22 @@ def nccl_group(device, tmp_path, monkeypatch):
     dist.destroy_process_group()
 
 
-def _with_idle_tokens(op):
-    """Adds tokens that belong to no request, until the batch no longer looks like decode."""
+def _with_more_heads(op):
+    """Repeats each query head, until one token's heads no longer fit in a decode tile."""
 
-    def padded(q, *args, qo_indptr=None, out=None, rope=None, **options):
-        tokens = len(q)
-        if qo_indptr is None:
-            qo_indptr = torch.arange(tokens + 1, device=q.device)
-        total = tokens + 17 + ((tokens + 17) % (len(qo_indptr) - 1) == 0)
-        again = torch.arange(total, device=q.device) % tokens
-        if rope and rope.q_positions is not None:
-            rope = replace(rope, q_positions=rope.q_positions[again])
-        out = None if out is None else out[again]
-        result = op(q[again], *args, qo_indptr=qo_indptr, out=out, rope=rope, **options)
-        return [x[:tokens] for x in result] if isinstance(result, tuple) else result[:tokens]
+    def repeated(q, *args, **options):
+        k = args[0] if args else options["k" if "k" in options else "k_cache"]
+        copies = 16 // (q.shape[1] // k.shape[-2]) + 1
+        again = torch.arange(q.shape[1] * copies, device=q.device) // copies
+        for name, axis in (("sinks", 0), ("alibi_slopes", 0), ("out", 1)):
+            if options.get(name) is not None:
+                options[name] = options[name].index_select(axis, again)
+        result = op(q[:, again], *args, **options)
+        if isinstance(result, tuple):
+            return [x[:, ::copies] for x in result]
+        return result[:, ::copies]
 
-    return padded
+    return repeated
 
 
 @pytest.fixture(params=["decode", "invariant", "prefill"])
@@ -85,7 +84,7 @@ def batch_invariant(request, monkeypatch):
     """Sends a test's few queries to each kind of kernel of paged and ragged attention."""
     if request.param == "prefill":
         for name in ("paged_attention", "ragged_attention"):
-            monkeypatch.setattr(aiter_like, name, _with_idle_tokens(getattr(aiter_like, name)))
+            monkeypatch.setattr(aiter_like, name, _with_more_heads(getattr(aiter_like, name)))
     return request.param == "invariant"
 
 

@@ -46,15 +46,15 @@ from aiter_like.testing.mla.cases import assert_attention_matches
             (name, lambda _, value=value: value, ValueError, message)
             for bad in (math.inf, math.nan)
             for name, value, message in [
-                ("logits_soft_cap", bad, "logits_soft_cap must be finite"),
-                ("rope", AttentionRope(theta=bad), "rope's theta and scale must"),
-                ("rope", AttentionRope(scale=bad), "rope's theta and scale must"),
+                ("logits_soft_cap", bad, "logits_soft_cap must be positive"),
+                ("rope", AttentionRope(theta=bad), "rope's (theta|scale) must"),
+                ("rope", AttentionRope(scale=bad), "rope's (theta|scale) must"),
             ]
         ],
         ("v_scale", lambda t: t.repeat(2), ValueError, r"v_scale must have shape \[kv_heads=2\]"),
         ("sinks", lambda t: t[1:], ValueError, r"sinks must have shape \[heads=8\]"),
         ("rope", lambda _: "llama", TypeError, "rope must be an AttentionRope"),
-        ("rope", lambda _: AttentionRope(theta=0), ValueError, "rope's theta and scale must"),
+        ("rope", lambda _: AttentionRope(theta=0), ValueError, "rope's (theta|scale) must"),
         ("plan", lambda _: "plan", TypeError, "plan must come from plan_attention"),
     ],
 )
@@ -79,7 +79,7 @@ def test_a_length_past_its_pages_is_a_fault_and_not_an_overrun(device, flat, bat
         a["page_table"] = a["page_table"][:, :-1].contiguous()
     expected = expected_attention(a)
     a["kv_lens"] += 300
-    assert_attention_matches(faulting(a, "kv_lens exceeds a request's pages"), expected)
+    assert_attention_matches(faulting(a, "kv_lens holds a length that exceeds"), expected)
 
 
 @pytest.mark.parametrize("page", [None, 1 << 32])
