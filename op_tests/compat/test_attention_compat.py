@@ -324,3 +324,13 @@ def test_agrees_with_flashinfer(device, q_lens, page_size, head_dim):
     assert_matches((out, lse), a)  # first, to tell whose fault a disagreement is
     assert relative_error(out, their_out) < 2**-7
     torch.testing.assert_close(lse, their_lse, rtol=0, atol=5e-3)  # theirs sums rounded weights
+
+
+@pytest.mark.parametrize("q_lens", [None, [20, 3]])
+def test_fp8_queries_must_ask_for_a_bf16_output(device, workspace, q_lens):
+    fp8 = {"cache_dtype": torch.float8_e4m3fn, "has_fp8_queries": True}
+    a = attention_arguments(device, [40, 3], q_lens, flat=True, causal=False, **fp8)
+    with pytest.raises(NotImplementedError, match="o_data_type"):
+        plan(wrapper_for(a)(workspace), a)
+    wrapper = plan(wrapper_for(a)(workspace), a, o_data_type=torch.bfloat16)
+    assert_same_bits(wrapper.run(*tensors(a), q_scale=0.5), run_attention(a | {"q_scale": 0.5})[0])

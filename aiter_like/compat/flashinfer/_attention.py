@@ -101,6 +101,12 @@ def attend(
     return (out, lse) if return_lse else out
 
 
+def output_dtype(q_dtype: torch.dtype) -> torch.dtype:
+    """Ours. FlashInfer's default is the queries' own, so fp8 queries must ask for this."""
+    is_fp8 = q_dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+    return torch.bfloat16 if is_fp8 else q_dtype
+
+
 def as_dtype(name: DataType) -> Any:
     return getattr(torch, name, name) if isinstance(name, str) else name
 
@@ -193,7 +199,7 @@ class Wrapper:
     ) -> None:  # fmt: skip
         """`dtypes` are those of the queries, the cache and the output."""
         q_dtype, kv_dtype, out_dtype = (as_dtype(dtype or dtypes[0]) for dtype in dtypes)
-        refuse_unless_default(f"{self._name}.plan", o_data_type=(out_dtype, q_dtype))
+        refuse_unless_default(f"{self._name}.plan", o_data_type=(out_dtype, output_dtype(q_dtype)))
         if custom_mask is not None or packed_custom_mask is not None:
             indices = indices | self._masks(indices, shape, custom_mask, packed_custom_mask)
         if shape.page_size is not None and not self.is_cuda_graph_enabled:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from aiter_like.compat._requests import even_indptr
-from aiter_like.compat._unsupported import refuse_unless_none
+from aiter_like.compat._unsupported import refuse_unless_default, refuse_unless_none
 from aiter_like.compat.flashinfer._attention import (
     DataType,
     PagedCache,
@@ -17,6 +17,7 @@ from aiter_like.compat.flashinfer._attention import (
     as_dtype,
     attend,
     forbids_splits,
+    output_dtype,
     paged_indices,
     token_major,
 )
@@ -39,6 +40,7 @@ def single_decode_with_kv_cache(
     return_lse: bool = False,
 ) -> Any:
     op = "single_decode_with_kv_cache"
+    refuse_unless_default(op, q_dtype=(q.dtype, output_dtype(q.dtype)))
     k, v = token_major(op, kv_layout, k, v)
     scoring = Scoring(
         True, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta

@@ -16,6 +16,7 @@ from aiter_like.compat.flashinfer._attention import (
     Wrapper,
     attend,
     forbids_splits,
+    output_dtype,
     paged_indices,
     token_major,
 )
@@ -42,7 +43,7 @@ def single_prefill_with_kv_cache(
     kv_cache_sf: object = None, k_scale: Scale = None, v_scale: Scale = None,
 ) -> Any:
     op = "single_prefill_with_kv_cache"
-    refuse_unless_default(op, o_dtype=(o_dtype or q.dtype, q.dtype))
+    refuse_unless_default(op, o_dtype=(o_dtype or q.dtype, output_dtype(q.dtype)))
     refuse_unless_none(
         op, scale_q=scale_q, scale_k=scale_k, scale_v=scale_v, kv_cache_sf=kv_cache_sf
     )
