@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from typing import Any
 
 import torch
 
@@ -47,24 +48,52 @@ def _elapsed(work: Work) -> float:
     return start.elapsed_time(end) * 1e3
 
 
-def _capture(work: Work) -> torch.cuda.CUDAGraph:
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def _capture(work: Work, pool: Any = None) -> torch.cuda.CUDAGraph:
+    """`torch.cuda.graph` would first free torch's spare memory, which slows a GPU for a while."""
     _flush_caches()
     work()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(_CALLS):
-            _flush_caches()
-            work()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream()):
+        graph.capture_begin(pool)
+        try:
+            for _ in range(_CALLS):
+                _flush_caches()
+                work()
+        finally:
+            graph.capture_end()
     graph.replay()
     return graph
 
 
+@cache
+def _flushes_alone() -> torch.cuda.CUDAGraph:
+    return _capture(lambda: None)
+
+
 def time_in_graph(work: Work) -> float:
     """With cold caches: a graph of 8 x (flush, work), less the same graph without the work."""
-    full, empty = _capture(work), _capture(lambda: None)
+    empty = _flushes_alone()
+    full = _capture(work, empty.pool())
     times = [(_elapsed(full.replay), _elapsed(empty.replay)) for _ in range(_REPLAYS)]
     with_work, without = map(statistics.median, zip(*times, strict=True))
     return (with_work - without) / _CALLS
+
+
+def fastest(settings: Mapping[str, Work]) -> str:
+    """By the best of three eager calls. Flushes are queued first, to hide the host's work."""
+
+    def once(work: Work) -> float:
+        _flushes_alone().replay()
+        return _elapsed(work)
+
+    rounds = [{name: once(work) for name, work in settings.items()} for _ in range(3)]
+    return min(settings, key=lambda name: min(times[name] for times in rounds))
 
 
 def time_with_events(work: Work) -> float:

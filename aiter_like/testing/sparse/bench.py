@@ -1,46 +1,84 @@
-"""Rows for sparse MLA: `sparse<query width>-b<batch>-h<heads>-q<queries>`. Each query sees 2,048
-random keys of 2^20, in FlashMLA's fp8 layout for that width."""
+"""Rows for sparse MLA, where each query sees 2,048 random keys. Decode draws them from 2^20 keys in
+FlashMLA's fp8 layout for queries of 576, or in `sparse512` rows of 512. Prefill has bf16 keys."""
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 
 import aiter_like
+from aiter_like.bench import vllm_peers
 from aiter_like.bench.harness import Row, Workload
+from aiter_like.bench.workloads import PEER_ERROR_LIMITS, in_words, row_error, sample
+from aiter_like.device import best_device
+from aiter_like.testing.mla.cases import assert_attention_matches
 from aiter_like.testing.sparse.cases import (
     FLASHMLA_LAYOUTS,
+    expected_sparse,
     pack,
-    run_and_check_sparse,
     sparse_arguments,
 )
 
 _ENTRIES = 2048
 
 
-def sparse(layout: str | None, tokens: int, heads: int, keys: int = 1 << 20) -> Workload:
-    options = FLASHMLA_LAYOUTS.get(layout, {})
-    a = sparse_arguments("cuda", tokens, _ENTRIES, keys=keys, heads=heads, page_size=64, **options)
-    key_bytes = pack(a, layout).shape[-1] if layout else 1152
-    lens = torch.full((tokens,), _ENTRIES, device="cuda")
-    planned = {**a, "plan": aiter_like.plan_attention(lens, num_tokens=tokens, num_heads=heads)}
+def sparse(
+    layout: str | None, batch: int, heads: int, queries: int, keys: int = 1 << 20
+) -> Workload:
+    device, options, tokens = best_device(), FLASHMLA_LAYOUTS.get(layout, {}), batch * queries
+    a = sparse_arguments(device, tokens, _ENTRIES, keys=keys, heads=heads, page_size=64, **options)
+    if layout:
+        packed = pack(a, layout)
+        key_bytes = packed.shape[-1]
+        peers = vllm_peers.peer("FlashMLA", vllm_peers.flashmla_sparse_decode, a, packed, batch)
+        peers = peers if heads in (64, 128) else []
+    else:
+        key_bytes, peers = 1152, vllm_peers.peer("FlashMLA", vllm_peers.flashmla_sparse_prefill, a)
+    lens = torch.full((tokens,), _ENTRIES, device=device)
+    plan = aiter_like.plan_attention(lens, num_tokens=tokens, num_heads=heads)
+    run = partial(aiter_like.sparse_mla_attention, **a, plan=plan)
+    chosen = sample([queries] * batch, device)[0]
+    few = a | {name: a[name][chosen] for name in ("q_nope", "q_pe", "slots")}
+    expected = cache(partial(expected_sparse, few))
+
+    def check() -> None:
+        result = run(return_lse=True)
+        aiter_like.synchronize()
+        assert result[0].isfinite().all(), "the output is not finite"
+        assert_attention_matches([x[chosen] for x in result], expected()[:2])
+
     rows, width = tokens * heads, a["q_nope"].shape[-1] + 64
     return Workload(
-        run=partial(aiter_like.sparse_mla_attention, **planned),
-        check=partial(run_and_check_sparse, planned),
+        run=run,
+        check=check,
         bytes_read=len(a["slots"].unique()) * key_bytes + a["slots"].nbytes + rows * width * 2,
         bytes_written=rows * 1024,
         flops=2 * rows * _ENTRIES * (width + 512),
-        variants={"no plan": partial(aiter_like.sparse_mla_attention, **a)},
+        peers=tuple(peers),
+        variants={"no plan": partial(aiter_like.sparse_mla_attention, **a)} if batch == 8 else {},
+        work=in_words([_ENTRIES] * batch, [queries] * batch, f"{heads} heads"),
+        error_of=lambda out: row_error(out.flatten(0, -3)[chosen], expected()[0]),
+        peer_error_limit=PEER_ERROR_LIMITS[2],
     )
 
 
+def _decode(layout: str, batch: int, heads: int, queries: int) -> partial[Workload]:
+    return partial(sparse, f"flashmla_{layout}", batch, heads, queries)
+
+
+def _prefill(heads: int) -> partial[Workload]:
+    return partial(sparse, None, 1, heads, 4096, 32768)
+
+
 ROWS = [
-    Row("sparse576-b128-h128-q2", partial(sparse, "flashmla_v32", 256, 128), 340),
-    Row("sparse576-b128-h64-q1", partial(sparse, "flashmla_v32", 128, 64), 100),
-    Row("sparse576-b128-h16-q1", partial(sparse, "flashmla_v32", 128, 16)),
-    Row("sparse576-b8-h64-q1", partial(sparse, "flashmla_v32", 8, 64), 18),
-    Row("sparse512-b128-h128-q2", partial(sparse, "flashmla_v4", 256, 128), 315),
-    Row("sparse512-b128-h64-q1", partial(sparse, "flashmla_v4", 128, 64), 100),
-    Row("sparse512-b8-h64-q1", partial(sparse, "flashmla_v4", 8, 64), 18),
-    Row("sparse-prefill", partial(sparse, None, 4096, 128, 32768), 3900),
+    Row("sparse-b128-h128-q2", _decode("v32", 128, 128, 2), 340, alias="sparse576-b128-h128-q2"),
+    Row("sparse-b128-h64-q1", _decode("v32", 128, 64, 1), 100, alias="sparse576-b128-h64-q1"),
+    Row("sparse-b32-h64-q2", _decode("v32", 32, 64, 2)),
+    Row("sparse-b8-h64-q1", _decode("v32", 8, 64, 1), 18, alias="sparse576-b8-h64-q1"),
+    Row("sparse-prefill-h128", _prefill(128), 3900, alias="sparse-prefill"),
+    Row("sparse-prefill-h64", _prefill(64)),
+    Row("sparse-prefill-h16", _prefill(16)),
+    Row("sparse576-b128-h16-q1", _decode("v32", 128, 16, 1)),
+    Row("sparse512-b128-h128-q2", _decode("v4", 128, 128, 2), 315),
+    Row("sparse512-b128-h64-q1", _decode("v4", 128, 64, 1), 100),
+    Row("sparse512-b8-h64-q1", _decode("v4", 8, 64, 1), 18),
 ]

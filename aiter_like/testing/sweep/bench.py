@@ -1,15 +1,14 @@
 """Decode shapes between the other rows, to find cliffs. Each line varies one thing.
 
-`sweep-mla-` rows are named like those of mla.py, and `sweep-gqa-` rows like attention.py's."""
+A name gives the batch, the keys, the heads or heads/KV heads, and the queries of a request."""
 
-from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
 
-from aiter_like.bench.harness import Row, Workload
+from aiter_like.bench.harness import Row
 from aiter_like.testing.attention.bench import attention
 from aiter_like.testing.mla.bench import mla
 
@@ -23,26 +22,22 @@ _SIZES = [
 ]
 
 
-def _without_variants(make: partial[Workload]) -> Workload:
-    return replace(make(), variants={})
-
-
 def _name(family: str, batch: int, keys: int, heads: object, queries: int, extra: str) -> str:
     return f"sweep-{family}-b{batch}-l{keys}-h{heads}-q{queries}{extra and '-' + extra}"
 
 
 def _mla(size: tuple[int, int], heads: int, queries: int = 1, extra: str = "", **how: Any) -> Row:
     make = partial(mla, [size[1]] * size[0], heads, queries, **how)
-    return Row(_name("mla", *size, heads, queries, extra), partial(_without_variants, make))
+    return Row(_name("mla", *size, heads, queries, extra), make)
 
 
 def _gqa(
     size: tuple[int, int], heads: int = 32, queries: int = 1, extra: str = "", **how: Any
 ) -> Row:
     kv_heads = 8 if heads % 32 == 0 else heads // 4 if heads % 8 else 1
-    make = partial(attention, *size, queries, heads, kv_heads=kv_heads, **how)
+    make = partial(attention, [size[1]] * size[0], queries, heads=heads, kv_heads=kv_heads, **how)
     name = _name("gqa", *size, f"{heads}/{kv_heads}", queries, extra)
-    return Row(name, partial(_without_variants, make))
+    return Row(name, make)
 
 
 ROWS = [
@@ -55,11 +50,11 @@ ROWS = [
         for size in (1, 16, 256)
     ),
     *(_mla(_MIDDLE, heads, 1, "fp16", dtype=torch.float16) for heads in (16, 128)),
-    *(_mla(_MIDDLE, heads, 1, "fp8", fp8=True) for heads in (16, 128)),
+    *(_mla(_MIDDLE, heads, 1, "fp8", cache="fused") for heads in (16, 128)),
     *(_gqa(size) for size in _SIZES),
     *(_gqa(size, heads) for size in (_MIDDLE, _LARGE) for heads in _HEADS if heads != 32),
     *(_gqa(size, 32, queries) for size in (_MIDDLE, _LARGE) for queries in (2, 3, 5, 8)),
     *(_gqa(_MIDDLE, 32, 1, f"page{size}", page_size=size) for size in (1, 64, 256)),
     _gqa(_MIDDLE, 32, 1, "fp16", dtype=torch.float16),
-    _gqa(_MIDDLE, 32, 1, "fp8", cache_dtype=torch.float8_e4m3fn),
+    _gqa(_MIDDLE, 32, 1, "fp8", fp8="cache"),
 ]
