@@ -1,6 +1,5 @@
 """The manual's examples work, its links lead somewhere, and it leaves nothing out."""
 
-import json
 import re
 import shlex
 from pathlib import Path
@@ -84,21 +83,6 @@ def test_the_source_names_only_pages_that_exist():
 
 def test_the_reference_matches_the_docstrings():
     assert reference.PAGE.read_text() == reference.text(), "run ./run reference"
-
-
-def test_the_benchmark_table_shows_the_saved_run_and_marks_its_misses():
-    rows = json.loads((ROOT / "docs/h100.json").read_text())["rows"]
-    lines = (ROOT / "docs/benchmarks.md").read_text().splitlines()
-    table = {cells[0]: cells[1:] for cells in (line.strip("| ").split(" | ") for line in lines)}
-    for row in (row for row in rows if row["h100_target_us"]):
-        time_us, peer, ratio, floor_us, target = table[row["name"]]
-        measured = row["time_us"], row["floor_us"]
-        assert (float(time_us), float(floor_us)) == pytest.approx(measured, rel=5e-4, abs=0.05)
-        best = min(row["peers_us"].values(), default=float("inf"))
-        best = min(best, float(peer.split()[1])) if "†" in peer else best
-        assert float(ratio.strip("*")) == pytest.approx(row["time_us"] / best, abs=0.005)
-        assert ("**" in ratio) == (row["time_us"] > best)
-        assert ("**" in target) == (row["time_us"] > 1.03 * row["h100_target_us"])
 
 
 def test_the_api_page_names_everything_public():

@@ -140,7 +140,7 @@ def mla(
     if "no plan" in variants:
         others["no plan"] = partial(aiter_like.mla_attention, **a)
     if "invariant" in variants:
-        fixed = a | {"batch_invariant": True}
+        fixed: Arguments = a | {"batch_invariant": True}
         others["invariant"] = partial(aiter_like.mla_attention, **fixed, plan=plan_for(fixed))
     return replace(_workload(a, kv_lens, queries), variants=others)
 

@@ -1,0 +1,39 @@
+"""docs/benchmarks.md shows the saved reports."""
+
+import pytest
+
+from build_tools import benchmark_page as page
+
+pytestmark = pytest.mark.host
+
+
+def test_the_page_is_what_its_reports_give():
+    written = (page.DOCS / "benchmarks.md").read_text(encoding="utf-8")
+    assert written == page.rendered_page(), "run `python -m build_tools.benchmark_page`"
+
+
+def test_the_page_has_every_row_of_the_run():
+    shown = page.rendered_page()
+    rows = page.load("h100.json")["rows"]
+    assert [row["name"] for row in rows if f"\n| {row['name']} |" not in shown] == []
+
+
+def test_the_two_means_are_over_a_fixed_number_of_rows():
+    assert (len(page.names_in("fp8")), len(page.names_in("16-bit"))) == (22, 43)
+
+
+def test_ratios_are_to_the_fastest_peer_and_misses_are_bold():
+    def row(name, time_us, error):
+        return {
+            "name": name, "work": "", "time_us": time_us, "floor_us": 1.0, "host_us": None,
+            "peers_us": {"FA3": 100.0, "FlashMLA": 400.0}, "variants_us": {}, "error": error,
+            "peer_errors": {"FA3": 0.02, "FlashMLA": None}, "h100_target_us": None,
+        }  # fmt: skip
+
+    earlier = page.load("h100-flashinfer.json")
+    rows = [row("decode-fp8", 32.0, 0.021), row("prefill-fp8", 200.0, 0.023)]
+    blocks = page.blocks(earlier | {"rows": rows}, earlier)
+    assert "| fp8 | 2 of 22 | 0.80 | **2.00** | prefill-fp8 |" in blocks["summary"]
+    assert "| 32.0 | FA3 100.0 | 0.32 | 1.0 | 2.1% | 2% |" in blocks["fp8"]
+    assert "| 200.0 | FA3 100.0 | **2.00** | 1.0 | **2.3%** | 2% |" in blocks["fp8"]
+    assert "It lacks" in blocks["run"]
