@@ -89,6 +89,18 @@ def names_in(table: str) -> list[str]:
     return [name for name in names if group_of(name)[0] == table]
 
 
+def _served_rows(report: Report) -> Rows:
+    """By name, and in the benchmark's order. A report may have a row under its alias."""
+    saved = {row["name"]: row for row in report["rows"]}
+    return {
+        row.name: saved[name] | {"name": row.name}
+        for family in _FAMILIES
+        for row in rows_of(family)
+        for name in (row.alias, row.name)
+        if name in saved
+    }
+
+
 def _table(heading: str, lines: Iterable[Sequence[object]]) -> str:
     """In `heading`, a column that starts with > holds numbers."""
     columns = heading.split("|")
@@ -150,7 +162,7 @@ def _grouped(table: str, rows: Rows) -> str:
         lines += [[f"*{group[1]}*"]] if members and group[1] else []
         for row in members:
             last = _errors(row) if table in ("fp8", "accuracy") else [_target(row)]
-            lines.append([row["name"], row["work"], *_times(row), *last])
+            lines.append([row["name"], row.get("work", ""), *_times(row), *last])
     end = ">Our error|>Peer's error" if table in ("fp8", "accuracy") else ">Target"
     return _table(f"Row|Work|>aiter_like|Best peer|>Over peer|>Floor|{end}", lines)
 
@@ -192,7 +204,7 @@ def _host(rows: Iterable[Row]) -> str:
 
 
 def blocks(report: Report, earlier: Report) -> dict[str, str]:
-    rows: Rows = {row["name"]: row for row in report["rows"]}
+    rows = _served_rows(report)
     tables = {table: names_in(table) for table in ("fp8", "16-bit", "further", "accuracy")}
     missing = [name for names in tables.values() for name in names if name not in rows]
     families: dict[str, list[Row]] = {}
@@ -235,7 +247,7 @@ def rendered_page() -> str:
 def main() -> None:
     (DOCS / "benchmarks.md").write_text(rendered_page(), encoding="utf-8")
     report = load("h100.json")
-    rows = {row["name"]: row for row in report["rows"]}
+    rows = _served_rows(report)
     plotted = [rows[name] for name in _PLOTTED if name in rows]
     draw(report | {"rows": plotted}, title(report), DOCS / "speed.png")
 

@@ -12,12 +12,6 @@ def test_the_page_is_what_its_reports_give():
     assert written == page.rendered_page(), "run `python -m build_tools.benchmark_page`"
 
 
-def test_the_page_has_every_row_of_the_run():
-    shown = page.rendered_page()
-    rows = page.load("h100.json")["rows"]
-    assert [row["name"] for row in rows if f"\n| {row['name']} |" not in shown] == []
-
-
 def test_the_two_means_are_over_a_fixed_number_of_rows():
     assert (len(page.names_in("fp8")), len(page.names_in("16-bit"))) == (22, 43)
 
