@@ -269,7 +269,7 @@ def test_misuse_is_refused(device, workspace):
         wrapper.run(a["q"].repeat(2, 1, 1), tensors(a)[1])
     with pytest.raises(ValueError, match="pos_encoding_mode must be"):
         wrapper.forward(*tensors(a), "ROPE")
-    with pytest.raises(ValueError, match="theta and scale must be positive"):
+    with pytest.raises(ValueError, match="theta must be positive"):
         wrapper.forward(*tensors(a), "ROPE_LLAMA", rope_theta=0.0)
     with pytest.raises(NotImplementedError, match="o_data_type"):
         plan(wrapper, a, o_data_type=torch.float32)

@@ -4,11 +4,11 @@ import random
 
 import pytest
 import torch
-from aiter_like.cases.cache import fused_arguments
 
 import aiter_like
 from aiter_like.compat.aiter.ops.rmsnorm import add_rmsnorm
 from aiter_like.testing import assert_same_bits
+from aiter_like.testing.cache.cases import fused_arguments
 
 
 @pytest.fixture
