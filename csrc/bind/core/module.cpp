@@ -23,7 +23,7 @@ std::span<uint64_t> fault_words;  // see jit/faults.py
 int graphs_word;
 py::handle faults, record_writes;
 py::handle is_grad_enabled, has_function_mode, any_requires_grad, increment_version;
-py::handle is_jit_tracing, is_capturing;
+py::handle is_jit_tracing;
 const PyGetSetDef* requires_grad;
 
 // Takes the result of a plain call. On every op's path, pybind11's way of calling would be felt.
@@ -117,6 +117,11 @@ class Reader {
   // A tensor is no scalar here: reading its value would synchronise with the device.
   template <class T>
   void read_scalar(py::handle object, const char* name, const char* expected, T& out) const {
+    if constexpr (std::is_same_v<T, double>) {
+      if (PyFloat_CheckExact(object.ptr())) return void(out = PyFloat_AS_DOUBLE(object.ptr()));
+    } else if constexpr (std::is_same_v<T, bool>) {
+      if (PyBool_Check(object.ptr())) return void(out = object.ptr() == Py_True);
+    }
     if (object.is_none() || is_tensor(object)) refuse(object, name, expected);
     try {
       out = object.cast<T>();
@@ -245,7 +250,7 @@ struct Caller {
 
   // The word for kernels launched now. The default stream, which is null, is never captured.
   int word_for(void* stream) {
-    if (!stream || !ask(is_capturing)) return word;
+    if (!stream || !runtime::is_capturing(stream)) return word;
     if (!std::exchange(has_captured, true)) faults.attr("note_capture")();
     return graphs_word;
   }
@@ -463,7 +468,6 @@ void initialize(py::handle torch, py::handle faults_module, py::handle record) {
   requires_grad = reinterpret_cast<PyGetSetDescrObject*>(getter.ptr())->d_getset;
   increment_version = keep(core.attr("_increment_version"));
   is_jit_tracing = keep(core.attr("_is_tracing"));
-  is_capturing = keep(torch.attr("cuda").attr("graphs").attr("_cuda_isCurrentStreamCapturing"));
 }
 
 }  // namespace

@@ -19,6 +19,13 @@ int compute_units(int device) {
   return count;
 }
 
+bool is_capturing(void* stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check_status(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status),
+               "ask about capture");
+  return status != cudaStreamCaptureStatusNone;
+}
+
 void* map_host_memory(void* memory, size_t bytes) {
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   check_status(cudaThreadExchangeStreamCaptureMode(&mode), "relax graph capture");

@@ -19,6 +19,13 @@ int compute_units(int device) {
   return count;
 }
 
+bool is_capturing(void* stream) {
+  hipStreamCaptureStatus status = hipStreamCaptureStatusNone;
+  check_status(hipStreamIsCapturing(static_cast<hipStream_t>(stream), &status),
+               "ask about capture");
+  return status != hipStreamCaptureStatusNone;
+}
+
 void* map_host_memory(void* memory, size_t bytes) {
   hipStreamCaptureMode mode = hipStreamCaptureModeRelaxed;
   check_status(hipThreadExchangeStreamCaptureMode(&mode), "relax graph capture");

@@ -10,6 +10,7 @@ constexpr int kMaxDevices = 64;
 int current_device();
 void set_device(int device);
 int compute_units(int device);
+bool is_capturing(void* stream);
 
 // Makes host memory writable by kernels on the current device, and returns its address there.
 // It may be called again for the same memory, and while a graph is being captured.

@@ -27,6 +27,7 @@ inline uint32_t __reduce_add_sync(uint32_t all, uint32_t word) {
 // ---- Host side.
 
 enum cudaError_t { cudaSuccess };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
 enum {
   cudaDevAttrMultiProcessorCount,
@@ -60,6 +61,7 @@ struct cudaLaunchConfig_t {
 inline const char* cudaGetErrorString(cudaError_t) { return "no error"; }
 inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+inline cudaError_t cudaStreamIsCapturing(void*, void*) { return cudaSuccess; }
 inline cudaError_t cudaThreadExchangeStreamCaptureMode(void*) { return cudaSuccess; }
 inline cudaError_t cudaPointerGetAttributes(void*, void*) { return cudaSuccess; }
 inline cudaError_t cudaHostRegister(void*, size_t, unsigned) { return cudaSuccess; }

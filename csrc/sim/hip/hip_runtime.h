@@ -9,6 +9,8 @@
   sim::launch(grid, block, shared_bytes, 64, [&] { kernel(params); })
 
 enum hipError_t { hipSuccess };
+using hipStream_t = void*;
+enum hipStreamCaptureStatus { hipStreamCaptureStatusNone };
 enum hipStreamCaptureMode { hipStreamCaptureModeRelaxed };
 enum { hipDeviceAttributeMultiprocessorCount, hipHostRegisterMapped, hipHostRegisterPortable };
 
@@ -16,6 +18,7 @@ inline const char* hipGetErrorString(hipError_t) { return "no error"; }
 inline hipError_t hipGetLastError() { return hipSuccess; }
 inline hipError_t hipGetDevice(int* device) { return *device = 0, hipSuccess; }
 inline hipError_t hipSetDevice(int) { return hipSuccess; }
+inline hipError_t hipStreamIsCapturing(void*, void*) { return hipSuccess; }
 inline hipError_t hipThreadExchangeStreamCaptureMode(void*) { return hipSuccess; }
 inline hipError_t hipHostRegister(void*, size_t, unsigned) { return hipSuccess; }
 
