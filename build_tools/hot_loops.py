@@ -5,7 +5,7 @@ python -m build_tools.hot_loops
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
@@ -54,12 +54,13 @@ class Loop:
     family: str
     kernel: str  # a pattern for its name
     waves: int
-    loads: int  # of 16 bytes a lane
+    loads: int  # of 16 bytes a lane, unless `load` names another instruction
     memory_bytes: int  # 0 if many blocks share the keys, which then come from L2
     work: dict[str, int]  # other instructions, as for `cheapest_turn`
     last_wave: dict[str, int] | None = None  # its work, if it has a job of its own
     defines: tuple[str, ...] = ()
     inner_lap: dict[str, int] | None = None  # the work of an inner loop that goes round once more
+    load: str = WIDE_LOAD
 
 
 # What marks each way to dequantise a pair of fp8 values, on gfx942 and on gfx950.
@@ -79,14 +80,15 @@ def _attention_loops(speedup: int) -> Iterator[Loop]:
         """16 and 32 rows take as many instructions, of different sizes."""
         return _products(4 * dim, speedup) | {"ds_write_b128": writes}
 
-    portable = r"PortableGqa<Policy<bf16, .*?>, "
+    portable = r"PortableGqa<(?!.*[Ff]p8)Policy<bf16, .*?>, "
     yield Loop("GQA decode", "attention", portable + "1,", 1, 16, 32 * 512, products(128, 16))
     for dim, keys in ((128, 32 * speedup), (192, 32 * speedup), (64, 64)):
         title = "GQA prefill" + f", heads of {dim}" * (dim != 128)
         loads, defines = -(-keys * dim // 4096) * 2, DEFINES[torch.bfloat16, dim]
         mfmas = keys * (dim + VALUE_DIMS[dim]) // 256 // speedup
         work = {"v_mfma": mfmas, "v_exp": keys // 2, "ds_write": loads}
-        yield Loop(title, "attention", "CdnaPrefillPingPong", 8, loads, 0, work, defines=defines)
+        kernel = "CdnaPrefillPingPong<(?!.*fp8)"
+        yield Loop(title, "attention", kernel, 8, loads, 0, work, defines=defines)
     kernel = portable + "4,"
     work, defines = products(256, 8), DEFINES[torch.bfloat16, 256]
     yield Loop("GQA prefill, heads of 256", "attention", kernel, 4, 8, 0, work, defines=defines)
@@ -95,9 +97,9 @@ def _attention_loops(speedup: int) -> Iterator[Loop]:
 
 def _mla_loops(speedup: int) -> Iterator[Loop]:
     for title, family, kernel, waves, depth, tiles in (
-        ("MLA, 16 heads", "mla", "PortableMla<Policy<bf16", 4, 576, 1),
-        ("MLA, 64 heads", "mla", "CdnaMlaM64<Policy<bf16", 8, 1088, speedup),
-        ("sparse MLA, 64 heads", "sparse", "CdnaMlaM64<Policy<bf16", 8, 1088, speedup),
+        ("MLA, 16 heads", "mla", "PortableMla<(?!.*Fp8)Policy<bf16", 4, 576, 1),
+        ("MLA, 64 heads", "mla", "CdnaMlaM64<(?!.*Fp8)Policy<bf16", 8, 1088, speedup),
+        ("sparse MLA, 64 heads", "sparse", "CdnaMlaM64<(?!.*Fp8)Policy<bf16", 8, 1088, speedup),
     ):
         keys = 32 * tiles
         runs = keys // waves  # of the latent; RoPE is one more
@@ -121,6 +123,40 @@ def _mla_loops(speedup: int) -> Iterator[Loop]:
             else:  # gfx950 needs no check of their range
                 more |= {"global_load_dword$": scales, "v_min3?_u32": 2 - speedup}
             yield loop(title + suffix, loads=scales + 1, memory_bytes=keys * 656, work=work | more)
+
+
+def _fp8_query_loops(speedup: int) -> Iterator[Loop]:
+    """Q K is in fp8, and the values are widened to fp16."""
+    widen = "v_cvt_pk_f32_fp8" if speedup == 1 else "v_cvt_scalef32_pk_f16_fp8"
+
+    def mfmas(keys: int, dim: int, value_dim: int) -> int:
+        return keys * dim // 512 // speedup**2 + keys * value_dim // 256 // speedup
+
+    work = {"v_mfma": 8 + 16 // speedup, widen: 32, "ds_write_b128": 8}
+    yield Loop("GQA decode, fp8 queries", "attention", "PortableGqa<.*Fp8", 1, 8, 32 * 256, work)
+    prefill = "GQA prefill, fp8 queries"
+    for dim, keys in ((128, 32 * speedup), (192, 32 * speedup), (64, 64)):
+        loads, pairs = -(-keys * dim // 4096) * 2, keys * VALUE_DIMS[dim] // 512
+        work = {"v_mfma": mfmas(keys, dim, VALUE_DIMS[dim]), "v_exp": keys // 2, widen: pairs}
+        title, kernel = prefill + f", heads of {dim}" * (dim != 128), "CdnaPrefillPingPong<.*fp8"
+        loop = Loop(title, "attention", kernel, 8, loads, 0, work, load="global_load_dwordx2")
+        yield replace(loop, defines=DEFINES[torch.bfloat16, dim])
+    for suffix, dim, waves in ((", heads of 256", 256, 4), (", portable", 128, 8)):
+        work = {"v_mfma": mfmas(32, dim, dim), widen: dim // 16, "ds_write_b128": 3 * dim // 128}
+        loop = Loop(
+            prefill + suffix, "attention", "PortableGqa<.*32<fp8", waves, dim // 64, 0, work
+        )
+        yield replace(loop, defines=DEFINES[torch.bfloat16, dim])
+    for heads, name, shares, tiles in ((16, "PortableMla", 4, 1), (64, "CdnaMlaM64", 2, speedup)):
+        waves, columns = heads // 16 * shares, 512 // shares
+        loads = 16 * tiles // waves + 1
+        tile = {"v_mfma": mfmas(32, columns, columns) + 4}  # 4 for RoPE
+        work = tile | {widen: columns // 4, "ds_write_b128": loads + 2}
+        if tiles == 2:  # the loader widens a second copy
+            work |= {widen: 8 * (loads - 1), "ds_write_b128": 3 * loads}
+        title, kernel = f"MLA, {heads} heads, fp8 queries", name + "<Policy<bf16.*Fp8"
+        loop = Loop(title, "mla", kernel, waves, loads, 32 * tiles * 576, work)
+        yield replace(loop, inner_lap=tile if tiles == 2 else None)
 
 
 def _indexer_loops(speedup: int) -> Iterator[Loop]:
@@ -152,7 +188,7 @@ def _streaming_loops(speedup: int) -> Iterator[Loop]:
 
 def loops(arch: str) -> list[Loop]:
     speedup = 2 if arch == "gfx950" else 1  # of an MFMA, and of rounding to bf16
-    kinds = (_attention_loops, _mla_loops, _indexer_loops, _streaming_loops)
+    kinds = (_attention_loops, _mla_loops, _fp8_query_loops, _indexer_loops, _streaming_loops)
     return [loop for kind in kinds for loop in kind(speedup)]
 
 
@@ -166,7 +202,11 @@ _disassembly = cache(amd_disassembly)
 
 def turn_of(loop: Loop, arch: str, work: dict[str, int] | None = None) -> list[Instruction]:
     code = parse_kernel(_disassembly(recipe_of(loop, arch)), loop.kernel)
-    return cheapest_turn(code, work or {**loop.work, WIDE_LOAD: loop.loads})
+    return cheapest_turn(code, work or {**loop.work, loop.load: loop.loads})
+
+
+def _mfma_cycles(name: str) -> int:
+    return name.startswith("v_mfma") * 16 << ("32x32" in name) + name.endswith("f8f6f4")
 
 
 def _vector_cycles(name: str, unit: Unit) -> int:
@@ -203,7 +243,7 @@ class Estimate:
 
 def estimate(loop: Loop, arch: str) -> Estimate:
     unit, turn, waves = UNITS[arch], turn_of(loop, arch), resident_waves(loop, arch)
-    in_flight = loads_in_flight(turn)
+    in_flight = loads_in_flight(turn, loop.load)
     if loop.inner_lap:
         turn += turn_of(loop, arch, loop.inner_lap)
     block = turn * (loop.waves - 1) + (
@@ -211,7 +251,7 @@ def estimate(loop: Loop, arch: str) -> Estimate:
     )
     simds = min(waves, _SIMDS)
     memory = loop.memory_bytes / unit.memory_rate * unit.clock
-    mfma = 16 * (count(block, "v_mfma") + count(block, "v_mfma_f32_32x32")) / simds
+    mfma = sum(_mfma_cycles(op.name) for op in block) / simds
     cycles = {
         "Memory": memory,
         "MFMA": mfma,

@@ -107,8 +107,8 @@ def count(code: list[Instruction], pattern: str) -> int:
     return sum(bool(re.match(pattern, op.name)) for op in code)
 
 
-def loads_in_flight(turn: list[Instruction]) -> int:
-    """The 16-byte loads not yet waited for: the fewest at any MFMA, or with no MFMA the most."""
+def loads_in_flight(turn: list[Instruction], load: str = WIDE_LOAD) -> int:
+    """The loads not yet waited for: the fewest at any MFMA, or with no MFMA the most."""
     pending: list[Instruction] = []
     anywhere, at_mfma = [], []
     for op in turn + turn:
@@ -116,7 +116,7 @@ def loads_in_flight(turn: list[Instruction]) -> int:
             pending.append(op)
         elif wait := re.search(r"vmcnt\((\d+)\)", op.operands):
             del pending[: max(len(pending) - int(wait[1]), 0)]
-        anywhere.append(count(pending, WIDE_LOAD))
+        anywhere.append(count(pending, load))
         if op.name.startswith("v_mfma") and len(anywhere) > len(turn):
             at_mfma.append(anywhere[-1])
     return min(at_mfma, default=max(anywhere))

@@ -36,7 +36,10 @@ struct AmdInstructions {
       case Instruction::kWideMatrixFp16: return product<fp16, 8, 4>(in);
       case Instruction::kWideMatrixFp8: return product<fp8, 32, 4>(in);
       case Instruction::kLargeWideMatrixFp8: return product<fp8, 32, 16>(in);
-      case Instruction::kLoadMatrices: return as_result(amdgcn::read_transposed(shared_a));
+      case Instruction::kLoadMatrices:
+        return as_result(amdgcn::read_transposed(static_cast<const bf16*>(shared_a)));
+      case Instruction::kLoadFp8Matrices:
+        return as_result(amdgcn::read_transposed(static_cast<const fp8*>(shared_a)));
 #endif
       case Instruction::kPermuteBytes:
         return {permute_bytes(in.a[1], in.a[0], in.b[0] & 0x07070707)};

@@ -114,14 +114,31 @@ def test_a_first_call_reaches_a_real_hip_runtime(layout, monkeypatch):
 INSTRUCTIONS = {
     ("cache", "gfx942"): ["global_load_dwordx4", "v_cvt_pk_fp8_f32", "_dpp"],
     ("cache", "gfx950"): ["global_load_dwordx4", "v_cvt_pk_fp8_f32", "v_cvt_pk_bf16_f32"],
-    ("mla", "gfx942"): ["global_load_dwordx4", "ds_read_b128", "v_mfma_f32_16x16x16_bf16"],
-    ("mla", "gfx950"): ["global_load_dwordx4", "ds_read_b128", "v_mfma_f32_16x16x32_bf16"],
+    ("mla", "gfx942"): [
+        "global_load_dwordx4",
+        "ds_read_b128",
+        "v_mfma_f32_16x16x16_bf16",
+        "v_mfma_f32_16x16x32_fp8_fp8",
+    ],
+    ("mla", "gfx950"): [
+        "global_load_dwordx4",
+        "ds_read_b128",
+        "v_mfma_f32_16x16x32_bf16",
+        "v_mfma_f32_16x16x128_f8f6f4",
+        "ds_read_b64_tr_b8",
+    ],
     ("attention", "gfx942"): [
         "v_mfma_f32_16x16x16_bf16",
         "v_mfma_f32_32x32x8_bf16",
+        "v_mfma_f32_32x32x16_fp8_fp8",
         "v_cvt_pk_f32_fp8",
     ],
-    ("attention", "gfx950"): ["ds_read_b64_tr_b16", "v_mfma_f32_32x32x16_bf16", "v_cvt_pk_f32_fp8"],
+    ("attention", "gfx950"): [
+        "ds_read_b64_tr_b16",
+        "v_mfma_f32_32x32x16_bf16",
+        "v_mfma_f32_32x32x64_f8f6f4",
+        "v_cvt_pk_f32_fp8",
+    ],
     ("sparse", "gfx942"): ["v_mfma_f32_16x16x16_bf16", "v_cvt_pk_f32_fp8"],
     ("sparse", "gfx950"): ["v_mfma_f32_16x16x32_bf16", "v_cvt_scalef32_pk_bf16_fp8"],
     ("indexer", "gfx942"): ["global_load_dwordx4", "v_mfma_f32_32x32x8_f16"],
@@ -143,7 +160,9 @@ def test_amd_code_uses_the_instructions_it_was_written_for(family, arch):
 
 HELD_LOOPS = ["GQA decode", "GQA prefill", "MLA, 16 heads", "MLA, 64 heads", "indexer, decode",
               "MLA, 64 heads, fp8", "sparse MLA, 64 heads, fp8, any scale", "RMS norm",
-              "MoE combine", "GQA prefill, heads of 256"]  # fmt: skip
+              "MoE combine", "GQA prefill, heads of 256", "GQA decode, fp8 queries",
+              "GQA prefill, fp8 queries", "MLA, 16 heads, fp8 queries",
+              "MLA, 64 heads, fp8 queries"]  # fmt: skip
 
 
 @pytest.mark.parametrize("arch", UNITS)

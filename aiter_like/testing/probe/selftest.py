@@ -24,7 +24,8 @@ class Instruction(IntEnum):  # as in csrc/include/params/probe.h
     MATRIX_BF16, MATRIX_FP16, WIDE_MATRIX_BF16, WIDE_MATRIX_FP16 = range(9, 13)
     PERMUTE_BYTES, LOAD_MATRICES, LARGE_MATRIX_BF16, LARGE_MATRIX_FP16 = range(13, 17)
     FP8_TO_FP16, FP8_TO_BF16, MATRIX_FP8, LARGE_MATRIX_FP8 = range(17, 21)
-    WIDE_MATRIX_FP8, LARGE_WIDE_MATRIX_FP8, WGMMA_FP8, WGMMA_FP8_FROM_SHARED = range(21, 25)
+    WIDE_MATRIX_FP8, LARGE_WIDE_MATRIX_FP8, LOAD_FP8_MATRICES = range(21, 24)
+    WGMMA_FP8, WGMMA_FP8_FROM_SHARED = range(24, 26)
 
 
 @compile_ops("probe", mutates=("results",))
@@ -150,10 +151,11 @@ class Probes:
         found = self.run(instruction, torch.float32, **registers)
         _expect(found[:, : len(r)], (a @ b + c)[rows, across])
 
-    def read_transposed(self) -> None:
-        squares = torch.randperm(256).to(torch.int16).view(4, 4, 16)  # one for each 16 lanes
-        found = self.run(Instruction.LOAD_MATRICES, torch.int16, a=squares.view(64, 4))
-        _expect(found[:, :4], squares.transpose(1, 2).reshape(64, 4))
+    def read_transposed(self, instruction: Instruction, dtype: torch.dtype) -> None:
+        rows = 8 // dtype.itemsize
+        tiles = torch.randperm(64 * rows).to(dtype).view(4, rows, 16)  # one for each 16 lanes
+        found = self.run(instruction, dtype, a=tiles.view(64, rows))
+        _expect(found[:, :rows], tiles.transpose(1, 2).reshape(64, rows))
 
     def mma(self, instruction: Instruction, dtype: torch.dtype) -> None:
         a, b, c = _small_integers(16, 32 // dtype.itemsize, 8)
@@ -288,7 +290,10 @@ def checks(device: torch.device) -> Checks:
         large = Instruction[f"LARGE_MATRIX_{name}"]
         yield f"MFMA 32x32 {name.lower()} lane layout", partial(p.mfma, large, dtype, 32, 16)
     if arch == "gfx950":
-        yield "ds_read_b64_tr_b16 turns 4 rows of 16 into columns", p.read_transposed
+        check = partial(p.read_transposed, Instruction.LOAD_MATRICES, torch.int16)
+        yield "ds_read_b64_tr_b16 turns 4 rows of 16 into columns", check
+        check = partial(p.read_transposed, Instruction.LOAD_FP8_MATRICES, torch.uint8)
+        yield "ds_read_b64_tr_b8 turns 8 rows of 16 into columns", check
     if is_amd:
         yield "v_perm numbers its second operand's bytes first", p.permute_bytes
     else:

@@ -74,6 +74,8 @@ struct Fp16Range {
 // From sm89 on, X may be fp8, for the scores alone.
 template <class X>
 struct WaveMatrix : AccumulatorLayout {
+  using Element = X;
+
   static constexpr int kKeys = 32, kLaneKeys = 8;
   static constexpr int kTerms = 16 / sizeof(X);  // that a lane reads at once
   static constexpr int kStep = 4 * kTerms;       // columns of a query that one `Query` holds
@@ -108,6 +110,14 @@ struct WaveMatrix : AccumulatorLayout {
       ptx::mma(X{}, &scores[0][2 * n], &scores[1][2 * n], query[0], k[0], k[1]);
       ptx::mma(X{}, &scores[0][2 * n], &scores[1][2 * n], query[1], k[2], k[3]);
     }
+  }
+
+  // `add_scores` for kCount queries, whose columns are kApart steps apart.
+  template <int kPitch, int kCount, int kApart>
+  static AL_DEVICE void add_many_scores(Scores& scores, const Query* queries, const X* keys) {
+    AL_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      add_scores<kPitch>(scores, queries[i], keys + i * kApart * kStep);
   }
 
   // Four lanes share a row. For `add_dots`, each may hold any quarter of its columns.
@@ -146,6 +156,48 @@ struct WaveMatrix : AccumulatorLayout {
         ptx::mma(X{}, &out[0][4 * n + 2], &out[1][4 * n + 2], probs[k], v[2], v[3]);
       }
     }
+  }
+};
+
+// Whether fp8 mma.sync is an instruction of its own. Other GPUs widen both operands for each.
+constexpr bool kHasFp8Mma = AL_ARCH == 89 || AL_ARCH >= 120;
+
+// For values that are fp8 too. They are widened to fp16 on their way from shared memory.
+struct WaveMatrixFp8 : WaveMatrix<fp8> {
+  // Of results, a lane has four of every sixteen columns.
+  static constexpr int kRun = 4;
+  static AL_DEVICE int lane_column() { return sharer() * kRun; }
+  static AL_DEVICE constexpr int column(int i) { return i / kRun * 16 + i % kRun; }
+
+  static AL_DEVICE Probs to_probs(const Scores& scores) {
+    return WaveMatrix<fp16>::to_probs(scores);
+  }
+
+  // For the n-th 16 columns, as a transposing ldmatrix gives them: a word is two columns of one
+  // key, then of the next. Even and odd columns take a product each.
+  static AL_DEVICE void add_columns(auto& out, int n, const Probs& probs,
+                                    const Array<uint32_t, 4>& bytes) {
+    AL_UNROLL
+    for (int k = 0; k < kKeys / 16; ++k) {
+      const auto early = native_e4m3_to_fp16(ptx::swap_middle_bytes(bytes[2 * k]));
+      const auto late = native_e4m3_to_fp16(ptx::swap_middle_bytes(bytes[2 * k + 1]));
+      AL_UNROLL
+      for (int odd = 0; odd < 2; ++odd) {
+        const int i = n * kRun + odd;
+        float upper[] = {out[0][i], out[0][i + 2]}, lower[] = {out[1][i], out[1][i + 2]};
+        ptx::mma(fp16{}, upper, lower, probs[k], early.word[odd], late.word[odd]);
+        out[0][i] = upper[0], out[0][i + 2] = upper[1];
+        out[1][i] = lower[0], out[1][i + 2] = lower[1];
+      }
+    }
+  }
+
+  template <int kPitch>
+  static AL_DEVICE void add_values(Output& out, const Probs& probs, const fp8* values) {
+    const uint32_t mine = ptx::shared_address(values + lane_id() * kPitch);
+    AL_UNROLL
+    for (int n = 0; n < kOutputColumns / 16; ++n)
+      add_columns(out, n, probs, ptx::ldmatrix_transposed(mine + n * 16));
   }
 };
 

@@ -28,6 +28,11 @@ AL_DEVICE Floats<2> fma_pair(Floats<2> x, float factor, Floats<2> addend) {
                                                        Pair{addend[0], addend[1]}));
 }
 
+// For values that fp16 holds exactly.
+AL_DEVICE uint32_t exact_fp16_pair(float low, float high) {
+  return bit_cast<uint32_t>(__builtin_amdgcn_cvt_pkrtz(low, high));
+}
+
 // Two codes of the hardware's own format, which fp16 holds exactly.
 template <bool kUpperHalf>
 AL_DEVICE uint32_t e4m3_pair_to_fp16(uint32_t codes) {
@@ -35,7 +40,7 @@ AL_DEVICE uint32_t e4m3_pair_to_fp16(uint32_t codes) {
   return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(codes, 1.f, kUpperHalf));
 #else
   const auto pair = __builtin_amdgcn_cvt_pk_f32_fp8(codes, kUpperHalf);
-  return bit_cast<uint32_t>(__builtin_amdgcn_cvt_pkrtz(pair[0], pair[1]));
+  return exact_fp16_pair(pair[0], pair[1]);
 #endif
 }
 

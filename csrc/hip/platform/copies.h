@@ -1,5 +1,5 @@
-// Copies of 16 bytes to LDS that are in flight while a block computes. They wait in registers, so
-// one tile is ahead and it needs no stage of its own. cuda/platform/copies.h is its twin.
+// Copies of 16 or 8 bytes to LDS that are in flight while a block computes. They wait in registers,
+// so one tile is ahead and it needs no stage of its own. cuda/platform/copies.h is its twin.
 #pragma once
 
 #include "kernels/common/packed.h"
@@ -18,16 +18,18 @@ struct CopySource {
   static AL_DEVICE CopySource of(const char* address) { return {address ? address : kZeros}; }
 };
 
-template <int kCount, bool /*kIsReadOnce*/>
+template <int kCount, bool /*kIsReadOnce*/, int kBytes = 16>
 struct Copies {
-  Array<Packed<float, 4>, kCount> held;
+  Array<Packed<float, kBytes / 4>, kCount> held;
 
   AL_DEVICE void start(int i, void*, CopySource row, uint32_t offset) {
     // The compiler loses sight of where a shuffled address points, and would use a flat load. That
     // counts as an LDS access too, so the next wait for LDS would wait for memory.
-    using Words = uint32_t __attribute__((vector_size(16), may_alias));
+    using Two = uint32_t __attribute__((vector_size(8)));
+    using Four = uint32_t __attribute__((vector_size(16)));
+    using Words = std::conditional_t<kBytes == 8, Two, Four>;
     const auto global = (const Words __attribute__((address_space(1)))*)(row.bytes + offset);
-    held[i] = bit_cast<Packed<float, 4>>(Words(*global));
+    held[i] = bit_cast<Packed<float, kBytes / 4>>(Words(*global));
   }
 
   AL_DEVICE void land(int i, void* to) const { store(static_cast<float*>(to), held[i]); }

@@ -26,6 +26,18 @@ constexpr int kMfmaTerms = (AL_ARCH != 950   ? 8
                                              : 16) /
                            sizeof(X);
 
+// A step is 16 bytes in each lane, and gfx950's quickest fp8 MFMA takes two.
+template <class X>
+constexpr int kJoinedSteps = ceil_div(kMfmaTerms<X> * int(sizeof(X)), 16);
+
+template <class X>
+AL_DEVICE auto joined_steps(auto step) {
+  Array<decltype(step(0)), kJoinedSteps<X>> steps;
+  AL_UNROLL
+  for (int s = 0; s < kJoinedSteps<X>; ++s) steps[s] = step(s);
+  return bit_cast<Packed<X, sizeof steps / sizeof(X)>>(steps);
+}
+
 // c += a b, for kTerms terms in each lane. Which lane holds which term is free, so long as a and b
 // agree.
 template <class X, int kTerms, int kSums>
@@ -70,6 +82,8 @@ AL_DEVICE Packed<X, 8> column_of(const Array<Packed<X, kRun>, 8>& rows, int t) {
 // clang's, which in a large kernel has each MFMA wait for its own read.
 template <class X, int kAhead = 1>
 struct WaveMatrix {
+  using Element = X;
+
   static constexpr int kReadsAhead = kAhead;
   static constexpr int kRows = 16, kLaneRows = 1, kRun = AL_ARCH == 950 ? 4 : 8;
   static constexpr int kKeys = 32, kLaneKeys = 8;
@@ -142,10 +156,18 @@ struct WaveMatrix {
   template <int kPitch, int kCount, int kApart>
   static AL_DEVICE void add_many_scores(Scores& scores, const Query* queries, const X* keys) {
     const X* const mine = keys + key_read_by(lane_id()) * kPitch + quarter() * kTerms;
+    constexpr int kJoined = kJoinedSteps<X>;
+    static_assert(kCount % kJoined == 0);
     auto halves = bit_cast<Array<Floats<4>, 2>>(scores);
-    for_operands<2 * kCount>(
-        [&](int i) { return load<kTerms>(mine + i % 2 * 16 * kPitch + i / 2 * kApart * kStep); },
-        [&](int i, const auto& k) { halves[i % 2] = multiply(k, queries[i / 2], halves[i % 2]); });
+    for_operands<2 * kCount / kJoined>(
+        [&](int i) {
+          const X* const first = mine + i % 2 * 16 * kPitch + i / 2 * kJoined * kApart * kStep;
+          return joined_steps<X>([&](int s) { return load<kTerms>(first + s * kApart * kStep); });
+        },
+        [&](int i, const auto& k) {
+          const auto q = joined_steps<X>([&](int s) { return queries[i / 2 * kJoined + s]; });
+          halves[i % 2] = multiply(k, q, halves[i % 2]);
+        });
     scores = bit_cast<Scores>(halves);
   }
 
@@ -185,12 +207,68 @@ struct WaveMatrix {
     for (int j = 0; j < kLaneKeys; ++j)
       rows[j] = load<8>(values + (lane_key() + key(j)) * kPitch + lane_id() % 16 * 8);
     AL_UNROLL
+    for (int t = 0; t < 8; ++t) add_column(out, t, column_of(rows, t), probs);
+  }
+
+  static AL_DEVICE void add_column(Output& out, int t, const auto& column, const auto& probs) {
+    Floats<kOutputColumns / 4>& o = out[0];
+    const auto sum = multiply(column, probs, Floats<4>{o[t], o[t + 8], o[t + 16], o[t + 24]});
+    AL_UNROLL
+    for (int r = 0; r < 4; ++r) o[t + 8 * r] = sum[r];
+  }
+#endif
+};
+
+// For values that are fp8 too. They are widened to fp16 on their way from LDS.
+struct WaveMatrixFp8 : WaveMatrix<fp8, 4> {
+  using Probs = Packed<fp16, 8>;
+
+  static AL_DEVICE Probs to_probs(const Scores& scores) { return narrow<fp16>(scores[0]); }
+
+#if AL_ARCH == 950
+  // One transposing read gives a column of all 8 keys. Keys 16 apart start in the same bank, so a
+  // read takes the first four keys from one run of 16 columns, and the others from its neighbour.
+  template <int kPitch>
+  static AL_DEVICE void add_values(Output& out, const Probs& probs, const fp8* values) {
+    constexpr auto read_by = [](int lane, int run = 0) {
+      const int j = lane % 16 / 2;
+      return (first_key(lane / 16) + key(j)) * kPitch + (run ^ j / 4) * 16 + lane % 2 * 8;
+    };
+    static_assert(banks::ways_in_order<8, 256, fp8>(read_by) == 1);
+    auto sums = bit_cast<Array<Floats<4>, kOutputColumns / 16>>(out);
+    const auto read = [&](int t, int run) {
+      return amdgcn::read_transposed(values + read_by(lane_id(), run) + t * 32);
+    };
+    for_operands<kOutputColumns / 32>(
+        [&](int t) { return Array<Array<uint32_t, 2>, 2>{read(t, 0), read(t, 1)}; },
+        [&](int t, const auto& words) {
+          AL_UNROLL
+          for (int run = 0; run < 2; ++run) {
+            const Array<Packed<fp16, 4>, 2> column{native_e4m3_to_fp16(words[run][0]),
+                                                   native_e4m3_to_fp16(words[1 - run][1])};
+            sums[2 * t + run] = multiply(bit_cast<Probs>(column), probs, sums[2 * t + run]);
+          }
+        });
+    out = bit_cast<Output>(sums);
+  }
+#else
+  // The way to fp16 is through fp32, where transposing costs nothing.
+  template <int kPitch>
+  static AL_DEVICE void add_values(Output& out, const Probs& probs, const fp8* values) {
+    static_assert(banks::ways_in_order<8, 128, fp8>(
+                      [](int l) { return first_key(l / 16) * kPitch + l % 16 * 8; }) == 1);
+    Array<Packed<fp8, 8>, kLaneKeys> rows;
+    AL_UNROLL
+    for (int j = 0; j < kLaneKeys; ++j)
+      rows[j] = load<8>(values + (lane_key() + key(j)) * kPitch + lane_id() % 16 * 8);
+    AL_UNROLL
     for (int t = 0; t < 8; ++t) {
-      const Packed<X, 8> column = column_of(rows, t);
-      Floats<kOutputColumns / 4>& o = out[0];
-      const auto sum = multiply(column, probs, Floats<4>{o[t], o[t + 8], o[t + 16], o[t + 24]});
+      const auto value = [&](int j) { return unpack_native_e4m3(rows[j].word[t / 4])[t % 4]; };
+      Packed<fp16, 8> column;
       AL_UNROLL
-      for (int r = 0; r < 4; ++r) o[t + 8 * r] = sum[r];
+      for (int j = 0; j < 8; j += 2)
+        column.word[j / 2] = amdgcn::exact_fp16_pair(value(j), value(j + 1));
+      add_column(out, t, column, probs);
     }
   }
 #endif

@@ -8,6 +8,8 @@ namespace aiter_like {
 
 template <class X, int kColumns = 128>
 struct WaveMatrix32 : Mfma32x32 {
+  using Element = X;
+
   static constexpr int kRows = kSide, kLaneRows = 1, kKeys = kSide, kLaneKeys = kLaneValues;
   static constexpr int kTerms = sizeof(X) == 1 ? 32 : 8;  // of a step, in each lane
   static constexpr int kStep = 2 * kTerms, kOutputColumns = kColumns, kTiles = kColumns / kSide;

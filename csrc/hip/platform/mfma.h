@@ -37,9 +37,16 @@ AL_MFMA(fp16, Fp16x8, 16, __builtin_amdgcn_mfma_f32_32x32x16_f16)
 AL_MFMA(fp8, Fp8x32, 4, __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4, 0, 0, 0)
 AL_MFMA(fp8, Fp8x32, 16, __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4, 0, 0, 0)
 
-// Each lane names four 16-bit values in LDS. Among 16 lanes, value e of lane i is then value i % 4
-// of those that lane 4 e + i / 4 named.
-AL_DEVICE Array<uint32_t, 2> read_transposed(const void* shared) {
+// Each lane names 8 bytes of LDS, which hold n values. Among 16 lanes, value e of lane i is then
+// value i % n of those that lane (16 e + i) / n named.
+AL_DEVICE Array<uint32_t, 2> read_transposed(const fp8* shared) {
+  using InLds = Vector<int, 2> __attribute__((address_space(3)));
+  return bit_cast<Array<uint32_t, 2>>(__builtin_amdgcn_ds_read_tr8_b64_v2i32((InLds*)shared));
+}
+
+template <class X>
+AL_DEVICE Array<uint32_t, 2> read_transposed(const X* shared) {
+  static_assert(sizeof(X) == 2);
   using InLds = Vector<short, 4> __attribute__((address_space(3)));
   return bit_cast<Array<uint32_t, 2>>(__builtin_amdgcn_ds_read_tr16_b64_v4i16((InLds*)shared));
 }

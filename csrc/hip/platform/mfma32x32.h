@@ -45,26 +45,27 @@ using RunPair = Array<Packed<X, Mfma32x32::kRun>, 2>;
 // 32 keys, row by row.
 template <class X, int kDim>
 struct KeyTiles {
-  static constexpr int kPitch = kDim + 8;
+  static constexpr int kTerms = 16 / sizeof(X);  // that a lane reads at once
+  static constexpr int kPitch = kDim + kTerms;
 
   alignas(16) X elements[Mfma32x32::kSide * kPitch];
 
   static constexpr int written(int lane) {
     return Mfma32x32::written_key(lane) * kPitch + Mfma32x32::written_column(lane);
   }
-  static constexpr int read_by(int lane) { return lane % 32 * kPitch + lane / 32 * 8; }
+  static constexpr int read_by(int lane) { return lane % 32 * kPitch + lane / 32 * kTerms; }
 
   AL_DEVICE void write(int subtile, const RunPair<X>& runs) {
-    static_assert(banks::ways_in_order<16>(written) == 1);
+    static_assert(banks::ways_in_order<sizeof runs[0], 128, X>(written) == 1);
     X* const to = elements + written(lane_id()) + subtile * Mfma32x32::kSide;
     store(to, runs[0]);
     store(to + kPitch, runs[1]);
   }
 
-  // For the 16 columns of a step.
-  AL_DEVICE Packed<X, 8> read(int step) const {
-    static_assert(banks::ways(read_by) == 1);
-    return load<8>(elements + read_by(lane_id()) + step * 16);
+  // For the 32 bytes of a step.
+  AL_DEVICE Packed<X, kTerms> read(int step) const {
+    static_assert(banks::ways<X>(read_by) == 1);
+    return load<kTerms>(elements + read_by(lane_id()) + step * 2 * kTerms);
   }
 };
 

@@ -30,7 +30,8 @@ enum class Instruction {
   kLargeMatrixFp8,  // AMD only
   kWideMatrixFp8,   // gfx950 only: the f8f6f4 forms
   kLargeWideMatrixFp8,
-  kWgmmaFp8,  // sm90a only, for 128 lanes
+  kLoadFp8Matrices,  // gfx950 only
+  kWgmmaFp8,         // sm90a only, for 128 lanes
   kWgmmaFp8FromShared,
   kCount,
 };

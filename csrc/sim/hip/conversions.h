@@ -17,6 +17,8 @@ inline Floats<2> fma_pair(Floats<2> x, float factor, Floats<2> addend) {
   return {std::fma(x[0], factor, addend[0]), std::fma(x[1], factor, addend[1])};
 }
 
+inline uint32_t exact_fp16_pair(float low, float high) { return round_pair<_Float16>(low, high); }
+
 template <bool kUpperHalf>
 uint32_t e4m3_pair_to_fp16(uint32_t codes) {
   const auto [low, high] = __builtin_amdgcn_cvt_pk_f32_fp8(codes, kUpperHalf);

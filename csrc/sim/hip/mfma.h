@@ -36,16 +36,18 @@ Floats<kSums> mfma(X, const Array<uint32_t, kWords>& a, const Array<uint32_t, kW
   return c;
 }
 
-inline Array<uint32_t, 2> read_transposed(const void* shared) {
+template <class X>
+Array<uint32_t, 2> read_transposed(const X* shared) {
+  constexpr int kN = 8 / sizeof(X);
   if (reinterpret_cast<uintptr_t>(shared) % 8) sim::fail("a transposing read is not aligned");
   struct Lane {
-    const uint16_t* named;
-    uint16_t received[4];
-  } mine{static_cast<const uint16_t*>(shared), {}};
+    const X* named;
+    X received[kN];
+  } mine{shared, {}};
   sim::wave_instruction("transposing read", mine, [](Lane* const* lanes) {
     for (int l = 0; l < 64; ++l) {
-      for (int e = 0; e < 4; ++e) {
-        lanes[l]->received[e] = lanes[l / 16 * 16 + 4 * e + l % 16 / 4]->named[l % 4];
+      for (int e = 0; e < kN; ++e) {
+        lanes[l]->received[e] = lanes[l / 16 * 16 + (16 * e + l % 16) / kN]->named[l % kN];
       }
     }
   });

@@ -5,6 +5,8 @@
 // does the softmax of those scores, and copies. The last four waves run a phase behind the first
 // four, so one of each pair has the matrix core while the other has the vector unit.
 //
+// fp8 queries take fp8 keys as they are, and only the values are widened.
+//
 // Most tiles need no mask, and use SpeculativeSoftmax.
 #pragma once
 
@@ -15,12 +17,13 @@ namespace aiter_like {
 
 constexpr int kPingPongRows = 8 * Mfma32x32::kSide;
 
-template <class Policy>
+// Key and Value are the element types of Q K and of P V.
+template <class Policy, class Key, class Value>
 struct CdnaPrefillPingPong {
   AL_USE_POLICY(Policy);
-  using Producer = CdnaProducer<Policy>;
+  using Producer = CdnaProducer<Policy, Key, Value>;
   using Stage = typename Producer::Stage;
-  using Operand = Packed<X, 8>;
+  using Operand = Packed<Value, 8>;  // or as many bytes of keys
   using Sums = Floats<Mfma32x32::kLaneValues>;
   using Softmax = OnlineSoftmax<Mfma32x32>;
 
@@ -29,12 +32,18 @@ struct CdnaPrefillPingPong {
   static constexpr int kKeys = Producer::kKeys, kGroups = Producer::kGroups,
                        kOutputs = Producer::kValueTiles;
   static constexpr int kLaneKeys = kGroups * Mfma32x32::kLaneValues;
-  static constexpr int kKeySteps = kKeyDim / 16, kValueSteps = kKeys / 16;
+  static constexpr int kKeyTerms = KeyTiles<Key, kKeyDim>::kTerms;
+  static constexpr int kKeySteps = kKeyDim / kKeyTerms / 2, kValueSteps = kKeys / 16;
+  static constexpr int kJoined = kJoinedSteps<Key>;
 
   // A turn's products, each with one operand from LDS: those of P V, then those of Q K.
   static constexpr int kValueProducts = kValueSteps * kOutputs;
   static constexpr int kProducts = kValueProducts + kKeySteps * kGroups;
-  static constexpr int kReadAhead = 4;  // products; at least 128 cycles. Not measured
+  static constexpr int kReadAhead = 2 + 2 * kJoined;  // products; at least 128 cycles. Not measured
+
+  // Of the j-th product of Q K.
+  static constexpr int key_group(int j) { return j / kJoined % kGroups; }
+  static constexpr int key_step(int j) { return j / kJoined / kGroups * kJoined + j % kJoined; }
 
   using Scores = Floats<kLaneKeys>;
 
@@ -62,12 +71,8 @@ struct CdnaPrefillPingPong {
       const char* const query = item.query_address(p, clamped_row(Mfma32x32::row()));
       AL_UNROLL
       for (int step = 0; step < kKeySteps; ++step) {
-        const int column = step * 16 + Mfma32x32::half() * 8;
-        queries_[step] =
-            Format::has_fp8_queries(p)
-                ? narrow<X>(
-                      from_e4m3(load<8>(reinterpret_cast<const fp8*>(query) + column), p.q.dtype))
-                : load<8>(reinterpret_cast<const X*>(query) + column);
+        const int column = (2 * step + Mfma32x32::half()) * kKeyTerms;
+        queries_[step] = load<kKeyTerms>(reinterpret_cast<const Key*>(query) + column);
       }
       unmasked_ = Mask::common_range(p, item, first_row_, clamped_row(Mfma32x32::kSide - 1));
     }
@@ -85,15 +90,17 @@ struct CdnaPrefillPingPong {
       Array<Sums, kGroups> scores{};
       __builtin_amdgcn_s_setprio(1);
       AL_UNROLL
-      for (int i = 0; i < kEnd; ++i) {
-        Operand& operand = ahead_[i % kReadAhead];
-        if (const int j = i - kValueProducts; j >= 0) {
-          scores[j % kGroups] = multiply(operand, queries_[j / kGroups], scores[j % kGroups]);
-        } else {
-          output_[i % kOutputs] = multiply(operand, probs_[i / kOutputs], output_[i % kOutputs]);
-        }
-        if (i + kReadAhead < kEnd) operand = read(tile, i + kReadAhead);
-        keep_order();
+      for (int i = 0; i < kValueProducts; ++i) {
+        Sums& sums = output_[i % kOutputs];
+        sums = multiply(ahead_[i % kReadAhead], probs_[i / kOutputs], sums);
+        replace_operands<kEnd, 1>(tile, i);
+      }
+      AL_UNROLL
+      for (int i = kValueProducts; i < kEnd; i += kJoined) {
+        const int j = i - kValueProducts;
+        Sums& sums = scores[key_group(j)];
+        sums = multiply(joined(ahead_, i % kReadAhead), joined(queries_, key_step(j)), sums);
+        replace_operands<kEnd, kJoined>(tile, i);
       }
       __builtin_amdgcn_s_setprio(0);
       return bit_cast<Scores>(scores);
@@ -118,8 +125,12 @@ struct CdnaPrefillPingPong {
                            softmax_.finish(p_.score_scale.of(kv_head), p_.value_scale.of(kv_head)),
                            Mfma32x32::half() == 0);
       const auto values = bit_cast<Floats<kValueDim / 2>>(output_);
+      // No item begins below 0. But unless the format seems to depend on the item, clang keeps its
+      // constants in registers through the main loop, and the widest heads spill.
+      AttentionOutput output = p_.output;
+      if (item_.key_begin < 0) output.out.dtype = kNativeE4M3;
       Format::has_fp8_output(p_, item_)
-          ? store_fp8_values<Mfma32x32>(p_.output, to, 0, kValueDim, values, factor)
+          ? store_fp8_values<Mfma32x32>(output, to, 0, kValueDim, values, factor)
           : store_values<Mfma32x32>(to, kDTypeOf<X>, 0, kValueDim, values, factor);
     }
 
@@ -129,10 +140,25 @@ struct CdnaPrefillPingPong {
 
     AL_DEVICE Operand read(int tile, int product) const {
       if (const int j = product - kValueProducts; j >= 0) {
-        return shared_.stages[(tile + 1) & 1].keys[j % kGroups].read(j / kGroups);
+        return bit_cast<Operand>(
+            shared_.stages[(tile + 1) & 1].keys[key_group(j)].read(key_step(j)));
       }
       const int step = product / kOutputs;
       return shared_.stages[tile & 1].values[step / 2][product % kOutputs].read(step % 2);
+    }
+
+    // Reads ahead into the registers that kCount products have just used.
+    template <int kEnd, int kCount>
+    AL_DEVICE void replace_operands(int tile, int first) {
+      AL_UNROLL
+      for (int i = first + kReadAhead; i < first + kReadAhead + kCount; ++i) {
+        if (i < kEnd) ahead_[i % kReadAhead] = read(tile, i);
+      }
+      keep_order();
+    }
+
+    static AL_DEVICE auto joined(const auto& steps, int first) {
+      return joined_steps<Key>([&](int s) { return steps[first + s]; });
     }
 
     AL_DEVICE void mask(Scores& scores, int first, const typename Producer::Valid& valid) const {
@@ -148,7 +174,7 @@ struct CdnaPrefillPingPong {
       const auto steps = bit_cast<Array<Floats<8>, kValueSteps>>(probs);
       AL_UNROLL
       for (int step = 0; step < kValueSteps; ++step)
-        probs_[step] = WaveMatrix<X>::to_probs({steps[step]});
+        probs_[step] = WaveMatrix<Value>::to_probs({steps[step]});
     }
 
     AL_DEVICE bool speculative_softmax(const Scores& scores) {
@@ -177,7 +203,7 @@ struct CdnaPrefillPingPong {
     const float scale_log2_ = p_.score_scale.of(item_.kv_head()) * kLog2E;
     typename Mask::Range unmasked_;
     Softmax softmax_;
-    Array<Operand, kKeySteps> queries_;
+    Array<Packed<Key, kKeyTerms>, kKeySteps> queries_;
     Array<Operand, kValueSteps> probs_{};
     Array<Operand, kReadAhead> ahead_;
     Array<Sums, kOutputs> output_{};

@@ -7,13 +7,13 @@
 #pragma once
 
 #include "copies.h"
-#include "kernels/attention/common/policy.h"
+#include "kernels/attention/common/fp8_scores.h"
 #include "mfma32x32.h"
 #include "params/attention.h"
 
 namespace aiter_like {
 
-template <class Policy>
+template <class Policy, class Key, class Value>
 class CdnaProducer {
  public:
   AL_USE_POLICY(Policy);
@@ -24,8 +24,8 @@ class CdnaProducer {
                        kValueTiles = kValueDim / Mfma32x32::kSide;
 
   struct Stage {
-    KeyTiles<X, kKeyDim> keys[kGroups];
-    ValueTile<X> values[kGroups][kValueTiles];
+    KeyTiles<Key, kKeyDim> keys[kGroups];
+    ValueTile<Value> values[kGroups][kValueTiles];
   };
 
   // Two batches, for one half of the block.
@@ -67,7 +67,9 @@ class CdnaProducer {
   // Puts a tile in its stage, and starts on the next. Barriers must lie between two calls.
   AL_DEVICE void advance(int tile, const Addresses& next) {
     wait_for_loads();
-    if (has_fp8()) widen_fp8();
+    if constexpr (!kHasFp8Scores<Policy>) {
+      if (has_fp8()) widen_fp8();
+    }
     land(shared_.stages[tile & 1]);
     if ((tile + 2) % kBatchTiles == 0) enter_batch();
     fetch(next);
@@ -78,6 +80,7 @@ class CdnaProducer {
   static constexpr int kWavesPerGroup =
       kHalfWaves / kGroups;  // waves that share a group's subtiles
   static constexpr int kMostTiles = ceil_div(kKeyDim / Mfma32x32::kSide, kWavesPerGroup);
+  static constexpr int kCopyBytes = Mfma32x32::kRun * sizeof(Key);
   static constexpr int kFewestTiles = kValueTiles / kWavesPerGroup;
 
   AL_DEVICE bool has_fp8() const { return Format::is_fp8(p_.k.dtype); }
@@ -104,10 +107,10 @@ class CdnaProducer {
     look_up();
   }
 
-  // Of fp8, two lanes load the same 16.
+  // Of fp8 keys that are to be widened, two lanes load the same 16.
   AL_DEVICE void fetch(const Addresses& rows) {
     const uint32_t column = subtile(0) * Mfma32x32::kSide + Mfma32x32::written_column(lane_id());
-    const uint32_t offset = has_fp8() ? column / 16 * 16 : column * sizeof(X);
+    const uint32_t offset = has_fp8() ? column / kCopyBytes * kCopyBytes : column * sizeof(X);
     const uint32_t stride = kWavesPerGroup * Mfma32x32::kSide * (has_fp8() ? 1 : sizeof(X));
     AL_UNROLL
     for (int i = 0; i < 2 * kMostTiles; ++i) {
@@ -127,11 +130,20 @@ class CdnaProducer {
     }
   }
 
+  static AL_DEVICE RunPair<Value> as_values(const RunPair<Key>& runs) {
+    if constexpr (kHasFp8Scores<Policy>) {
+      return {e4m3_run_to_fp16(runs[0]), e4m3_run_to_fp16(runs[1])};
+    } else {
+      return runs;
+    }
+  }
+
   AL_DEVICE void land(Stage& stage) const {
-    const auto runs = bit_cast<Array<RunPair<X>, kMostTiles>>(copies_.held);
+    const auto runs = bit_cast<Array<RunPair<Key>, kMostTiles>>(copies_.held);
     if (half_) {
       AL_UNROLL
-      for (int i = 0; i < kFewestTiles; ++i) stage.values[group()][subtile(i)].write(runs[i]);
+      for (int i = 0; i < kFewestTiles; ++i)
+        stage.values[group()][subtile(i)].write(as_values(runs[i]));
       return;
     }
     AL_UNROLL
@@ -147,7 +159,7 @@ class CdnaProducer {
   const int half_ = half(), wave_ = uniform(wave_id()) % kHalfWaves;
   int key_ = item_.key_begin + threadIdx.x % kHalfThreads;  // this thread's, in the next batch
   PendingIndex entry_;
-  Copies<2 * kMostTiles, false> copies_{};
+  Copies<2 * kMostTiles, false, kCopyBytes> copies_{};
 };
 
 }  // namespace aiter_like

@@ -11,20 +11,29 @@
 
 namespace aiter_like {
 
-template <class Policy, int kTiles>
+template <class Policy, int kTiles, class Matrix, class KeyMatrix>
 struct CdnaMlaM64 {
   AL_USE_POLICY(Policy);
-  using Portable = PortableMla<Policy, 2, 1, WaveMatrix<X, 4>>;
+  using Portable = PortableMla<Policy, 2, 1, Matrix, KeyMatrix>;
   using Wave = typename Portable::Wave;
 
   static constexpr MLATile kTile = Portable::kTile;
   static constexpr int kThreads = Portable::kThreads, kKeys = Portable::kKeys;
   static constexpr int kTurn = kTiles * kKeys, kLanes = kThreads / kTurn, kBatch = 256;
 
-  using Loader = RowLoader<X, kLanes>;
+  using Loader = RowLoader<typename Portable::Key, kLanes>;
+
+  // Four waves read each value. A second copy of an fp8 tile saves each of them widening it.
+  static constexpr bool kHasWidenedCopy = !std::is_same_v<Matrix, KeyMatrix>;
+
+  struct TileAndCopy : Portable::Shared {
+    alignas(16) typename Portable::Value widened[kKeys][Portable::kValuePitch];
+
+    AL_DEVICE auto& values() const { return widened; }
+  };
 
   struct Shared {
-    typename Portable::Shared tiles[kTiles];
+    std::conditional_t<kHasWidenedCopy, TileAndCopy, typename Portable::Shared> tiles[kTiles];
     RowPointers list[kBatch];
   };
 
@@ -93,7 +102,12 @@ struct CdnaMlaM64 {
       const RowPointers at = shared.list[in_batch + row];
       sync_block();
       wait_for_loads();
-      if (next > begin) loader.commit(in_flight, to.tile[row % kKeys], to.exists[row % kKeys]);
+      if (next > begin) {
+        loader.commit(in_flight, to.tile[row % kKeys], to.exists[row % kKeys]);
+        if constexpr (kHasWidenedCopy)
+          loader.commit_widened(in_flight, to.widened[row % kKeys],
+                                p.output.width > p.sources[source].latent.width);
+      }
       if (in_batch == kBatch - kTurn) finder.list(p, shared, tile, {source, next + kTurn, end});
       if (next < end) {
         loader.fetch(in_flight, in_memory(at), at.latent);
@@ -112,7 +126,7 @@ struct CdnaMlaM64 {
 
   static AL_DEVICE void process(const Params& p, Shared& shared, const CtaTile& tile) {
     RowFinder finder{Keys(p, tile, tile.key_end)};
-    Wave wave;
+    Wave wave{Portable::scales_of(p)};
     wave.take_ranges(p, tile);
     SourceRows rows{Params::kQueries, 0, kTile.rows};
     do {
@@ -121,7 +135,7 @@ struct CdnaMlaM64 {
       const int my_queries = uniform(rows.is_queries() ? wave.first_row() / kKeys * kKeys : -1);
       const int key_end = uniform(rows.is_queries() ? 0 : rows.end);
       main_loop(p, shared, tile, finder, rows, [&](auto& landed, int first) {
-        if (first == my_queries) wave.take_queries(landed, p.row_width());
+        if (first == my_queries) wave.take_queries(landed, Portable::row_width(p));
         if (first < key_end) wave.attend(p, landed, [&] { return tile; }, first);
       });
       rows = rows.following(p, tile);

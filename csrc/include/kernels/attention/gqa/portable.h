@@ -4,11 +4,14 @@
 // filled. The queries come first, through the same stages, and then stay in registers. Each wave
 // owns 16 or 32 rows. With one wave it decodes, which is bound by memory. With more it is the
 // portable prefill, which is bound by reading shared memory, or on AMD by arithmetic.
+//
+// A 16-bit `Matrix` has fp8 rows widened in their stage, once for all the waves. An fp8 one takes
+// them as they are. Q K may have a `KeyMatrix` of its own.
 #pragma once
 
 #include "copies.h"
 #include "kernels/attention/common/accumulator.h"
-#include "kernels/attention/common/policy.h"
+#include "kernels/attention/common/fp8_scores.h"
 #include "kernels/attention/common/tile_scheduler.h"
 #include "kernels/attention/gqa/custom_mask.h"
 #include "kernels/attention/gqa/rope.h"
@@ -16,11 +19,19 @@
 
 namespace aiter_like {
 
+// The options of a row with fp8 scores. Rotated keys are no longer fp8.
+constexpr Features kFp8ScoresGqaOptions =
+    (kAnyGqaOption & ~(kAnyFormat | kUnrotatedRows)) | kFp8Scores;
+constexpr Features k16BitQueriesGqaOptions = kAnyGqaOption & ~kFp8Queries;
+
 template <class Policy, int kWaves, int kTileRows = kPrefillRows,
-          class WaveMma = WaveMatrix<typename Policy::Element>>
+          class WaveMma = IfFp8Scores<Policy, WaveMatrixFp8, WaveMatrix<typename Policy::Element>>,
+          class KeyMatrix = WaveMma>
 struct PortableGqa {
   AL_USE_POLICY(Policy);
   using Matrix = WaveMma;
+  using Key = typename KeyMatrix::Element;
+  using Value = typename Matrix::Element;
   using Threads = ThreadGroup<kWaves == 1>;
 
   static constexpr int kKeyDim = AL_KEY_DIM, kValueDim = AL_VALUE_DIM;
@@ -29,9 +40,9 @@ struct PortableGqa {
   static constexpr int kRows = kWaves * Matrix::kRows, kKeys = Matrix::kKeys;
   static constexpr int kSubtiles = kWaves > 1 ? kTileRows / kRows : 1;  // of a tile, taken in turn
   static constexpr int kQueryTiles = ceil_div(kRows, kKeys), kStages = stages_for(kAhead);
-  static constexpr int kSteps = kKeyDim / Matrix::kStep;
+  static constexpr int kSteps = kKeyDim / KeyMatrix::kStep;
   static constexpr int kOutputs = ceil_div(kValueDim, Matrix::kOutputColumns);
-  static constexpr int kKeyPitch = kKeyDim + Matrix::kPadding;
+  static constexpr int kKeyPitch = kKeyDim + KeyMatrix::kPadding;
   static constexpr int kValuePitch = kValueDim + Matrix::kValuePadding;
   static constexpr int kLanesPerRow = 8, kRowsPerPass = kThreads / kLanesPerRow;
   static constexpr int kPasses = ceil_div(kKeys, kRowsPerPass);
@@ -46,15 +57,15 @@ struct PortableGqa {
   static constexpr int kSharedSteps = kIsTightest ? 7 : kIsTight ? 3 : 0;
   static constexpr int kHeldSteps = kSteps - kSharedSteps;
   struct alignas(16) Query {
-    typename Matrix::Query words;
+    typename KeyMatrix::Query words;
   };
 
   using Custom = RequestMask<kIsTight ? 2 : 4>;  // not measured
 
   // A product may read past a short value's row, into columns that are never stored.
   struct Stage {
-    alignas(16) X values[kKeys][kValuePitch];
-    alignas(16) X keys[kKeys][kKeyPitch];
+    alignas(16) Value values[kKeys][kValuePitch];
+    alignas(16) Key keys[kKeys][kKeyPitch];
   };
 
   struct Shared {
@@ -71,10 +82,12 @@ struct PortableGqa {
   }
 
   // Brings 32 rows to shared memory, with 8 lanes on a row.
-  template <int kDim, int kPitch>
+  template <class T, int kDim, int kPitch>
   struct RowCopies {
-    using Rows = X[kKeys][kPitch];
-    static constexpr int kChunks = kDim / 8 / kLanesPerRow;  // of 16 bytes, for a lane and a row
+    using Rows = T[kKeys][kPitch];
+    static constexpr int kRun = 16 / sizeof(T);  // a chunk, which is what a lane copies at once
+    static constexpr int kFp8Chunks = ceil_div(kDim / 16, kLanesPerRow);  // for a lane and a row
+    static constexpr int kChunks = Format::kHas16Bit ? kDim / 8 / kLanesPerRow : kFp8Chunks;
 
     Copies<kPasses * kChunks, kWaves == 1> copies;
 
@@ -85,8 +98,11 @@ struct PortableGqa {
       return pass * kRowsPerPass + Threads::index() / kLanesPerRow;
     }
     static AL_DEVICE int chunk(int i) { return i * kLanesPerRow + threadIdx.x % kLanesPerRow; }
+    static AL_DEVICE bool has_fp8_chunk(int i) {
+      return (i + 1) * kLanesPerRow <= kDim / 16 || chunk(i) < kDim / 16;
+    }
 
-    // Lane l brings the address of row l % 32, or null for zeros. fp8 fills half of a row.
+    // Lane l brings the address of row l % 32, or null for zeros. fp8 fills half of a 16-bit row.
     AL_DEVICE void start(Rows& rows, const char* address, bool is_fp8) {
       if (!has_rows()) return;
       Array<CopySource, kPasses> from;  // all first, since shuffles would queue behind copies
@@ -95,12 +111,11 @@ struct PortableGqa {
         from[pass] = {shuffle(CopySource::of(address).bytes, row(pass))};
       AL_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
-        X* const to = &rows[row(0)][chunk(0) * 8] + pass * kRowsPerPass * kPitch;
+        T* const to = &rows[row(0)][chunk(0) * kRun] + pass * kRowsPerPass * kPitch;
         AL_UNROLL
         for (int i = 0; i < kChunks; ++i) {
-          const bool is_inside = (i + 1) * kLanesPerRow <= kDim / 16 || chunk(i) < kDim / 16;
-          if (is_fp8 && !is_inside) continue;
-          copies.start(pass * kChunks + i, to + i * kLanesPerRow * 8, from[pass],
+          if (is_fp8 && !has_fp8_chunk(i)) continue;
+          copies.start(pass * kChunks + i, to + i * kLanesPerRow * kRun, from[pass],
                        chunk(0) * 16 + i * kLanesPerRow * 16);
         }
       }
@@ -110,13 +125,13 @@ struct PortableGqa {
       if (!has_rows()) return;
       AL_UNROLL
       for (int i = 0; i < kPasses * kChunks; ++i) {
-        copies.land(i, &rows[row(i / kChunks)][chunk(i % kChunks) * 8]);
+        if (Format::kHas16Bit || has_fp8_chunk(i % kChunks))
+          copies.land(i, &rows[row(i / kChunks)][chunk(i % kChunks) * kRun]);
       }
     }
 
     // A lane converts the fp8 that it copied, and the results cover its neighbours' fp8.
     static AL_DEVICE void widen_fp8(Rows& rows, DType dtype) {
-      constexpr int kFp8Chunks = ceil_div(kChunks, 2);
       constexpr int kAtOnce = std::min(kPasses, (kIsTightest ? 2 : 4) / kFp8Chunks);  // passes
       if (!has_rows()) return;
       AL_NO_UNROLL
@@ -130,8 +145,13 @@ struct PortableGqa {
         sync_wave();
         AL_UNROLL
         for (int i = 0; i < kAtOnce * kFp8Chunks; ++i) {
-          X* const to = row_of(i) + chunk(i % kFp8Chunks) * 16;
-          if (chunk(i % kFp8Chunks) < kDim / 16) store_widened(to, to + 8, bytes[i], dtype);
+          if (!has_fp8_chunk(i % kFp8Chunks)) continue;
+          T* const to = row_of(i) + chunk(i % kFp8Chunks) * 16;
+          if constexpr (kHasFp8Scores<Policy>) {
+            store(to, e4m3_run_to_fp16(bytes[i]));
+          } else {
+            store_widened(to, to + 8, bytes[i], dtype);
+          }
         }
       }
     }
@@ -192,8 +212,8 @@ struct PortableGqa {
       }
       AL_UNROLL
       for (int i = 0; i < kSteps; ++i) {
-        query(i) = Matrix::template load_query<kKeyPitch>(
-            &stage.keys[first_row() % kKeys][i * Matrix::kStep]);
+        query(i) = KeyMatrix::template load_query<kKeyPitch>(
+            &stage.keys[first_row() % kKeys][i * KeyMatrix::kStep]);
       }
     }
 
@@ -215,7 +235,8 @@ struct PortableGqa {
       typename Matrix::Scores scores{};
       AL_UNROLL
       for (int i = 0; i < kSteps; ++i) {
-        Matrix::template add_scores<kKeyPitch>(scores, query(i), &stage.keys[0][i * Matrix::kStep]);
+        KeyMatrix::template add_scores<kKeyPitch>(scores, query(i),
+                                                  &stage.keys[0][i * KeyMatrix::kStep]);
       }
       if (ScoreMod::is_active(p)) {
         AL_UNROLL
@@ -265,15 +286,15 @@ struct PortableGqa {
 
   static AL_DEVICE Wave process(const Params& p, Shared& shared, const CtaTile& tile) {
     const bool has_fp8 = Format::is_fp8(p.k.dtype);
-    const bool has_fp8_queries = Format::has_fp8_queries(p);
+    const bool has_fp8_queries = kHasFp8Scores<Policy> || Format::has_fp8_queries(p);
     const float scale = p.score_scale.of(tile.kv_head());
     const Keys source(p, tile, tile.keys);
     const Custom custom = Mask::is_custom(p) ? Custom::find(p, tile) : Custom{};
     const int my_row = lane_id() % kKeys;
     Cursor next{.scanned = tile.key_begin};
     PendingIndex entry;  // of this lane's key in the next tile
-    RowCopies<kKeyDim, kKeyPitch> keys{};
-    RowCopies<kValueDim, kValuePitch> values{};
+    RowCopies<Key, kKeyDim, kKeyPitch> keys{};
+    RowCopies<Value, kValueDim, kValuePitch> values{};
     Array<Contents, kAhead> coming;
     Wave wave{shared.shared_steps + Threads::index()};
 
@@ -307,10 +328,16 @@ struct PortableGqa {
       sync_wave();
       if (now.first == Contents::kNothing) continue;
 
-      if (now.has_keys() ? has_fp8 : has_fp8_queries) keys.widen_fp8(stage.keys, p.k.dtype);
-      if (now.has_keys() && has_fp8) values.widen_fp8(stage.values, p.k.dtype);
+      if constexpr (sizeof(Key) == 2) {
+        if (now.has_keys() ? has_fp8 : has_fp8_queries) keys.widen_fp8(stage.keys, p.k.dtype);
+      }
+      if constexpr (sizeof(Value) == 2) {
+        if (now.has_keys() && has_fp8) values.widen_fp8(stage.values, p.k.dtype);
+      }
       Threads::sync();
-      if (Format::needs_rope(p)) rotate(p, shared, tile, stage, now);
+      if constexpr (sizeof(Key) == 2) {
+        if (Format::needs_rope(p)) rotate(p, shared, tile, stage, now);
+      }
       // With an `else` between these, clang copies the queries out and back in every turn.
       if (now.first == (wave.first_row() / kKeys - kQueryTiles) * kKeys)
         wave.take_queries(p, tile, stage);

@@ -7,10 +7,12 @@
 // The waves form a kRowWaves x kColumnWaves grid, since no wave could hold 512 output columns. Each
 // scores its 16 rows over a share of the columns; the shares are summed through shared memory; and
 // each then accumulates its share of the output. With one row of waves this is bound by memory.
+//
+// With fp8 scores the tile stays fp8, and the scales are applied to scores and results.
 #pragma once
 
 #include "kernels/attention/common/accumulator.h"
-#include "kernels/attention/common/policy.h"
+#include "kernels/attention/common/fp8_scores.h"
 #include "kernels/attention/common/profile.h"
 #include "kernels/attention/common/tile_scheduler.h"
 #include "kernels/attention/mla/row_loader.h"
@@ -19,11 +21,15 @@
 namespace aiter_like {
 
 template <class Policy, int kColumnWaves, int kResidentBlocks,
-          class Matrix = WaveMatrix<typename Policy::Element>>
+          class Matrix = IfFp8Scores<Policy, WaveMatrixFp8, WaveMatrix<typename Policy::Element>>,
+          class KeyMatrix = Matrix>
 struct PortableMla {
   AL_USE_POLICY(Policy);
   using Scores = typename Matrix::Scores;
+  using Key = typename KeyMatrix::Element;
+  using Value = typename Matrix::Element;
 
+  static constexpr bool kIsFp8 = kHasFp8Scores<Policy>;
   static constexpr int kRowWaves = tile_rows(Policy::kFeatures) / Matrix::kRows;
   static constexpr int kWaves = kRowWaves * kColumnWaves, kThreads = kWaves * kWaveSize;
   static constexpr int kMinBlocks = kResidentBlocks;
@@ -31,35 +37,52 @@ struct PortableMla {
   static constexpr MLATile kTile{kRows, kKeys, kResidentBlocks};
 
   static constexpr int kMaxWidth = kMLAMaxLatent + kMLAMaxRope;
-  static constexpr int kPitch = kMaxWidth + Matrix::kPadding;
-  static constexpr int kSteps = ceil_div(kMaxWidth / Matrix::kStep, kColumnWaves);
+  static constexpr int kPitch = kMaxWidth + KeyMatrix::kPadding,
+                       kValuePitch = kMaxWidth + Matrix::kValuePadding;
+  static constexpr int kSteps = ceil_div(kMaxWidth / KeyMatrix::kStep, kColumnWaves);
   static constexpr int kOutputs = kMLAMaxValue / Matrix::kOutputColumns / kColumnWaves;
   static constexpr int kLanesPerRow = kThreads / kKeys > 8 ? kThreads / kKeys : 8;
   static constexpr int kRowsPerPass = kThreads / kLanesPerRow, kPasses = kKeys / kRowsPerPass;
   static constexpr bool kIsTight = kPasses > 1;  // a lane holds two rows, and has no register spare
-  static constexpr int kLatentSteps = kMLAMaxLatent / Matrix::kStep / kColumnWaves;
+  static constexpr int kLatentSteps = kMLAMaxLatent / KeyMatrix::kStep / kColumnWaves;
   static constexpr int kQueryTiles = ceil_div(kRows, kKeys);
 
   struct Shared {
-    alignas(16) X tile[kKeys][kPitch];
+    alignas(16) Key tile[kKeys][kPitch];
     Packed<float, 4> scores[kWaves][sizeof(Scores) / 16][kWaveSize];
     alignas(16) uint8_t exists[kKeys];
+
+    AL_DEVICE auto& values() const { return tile; }
   };
 
   static void launch(const Params& p, const Stream& stream) {
     launch_kernel<PortableMla>({p.schedule.shape.blocks()}, p, stream);
   }
 
-  using Loader = RowLoader<X, kLanesPerRow, kIsTight>;
+  using Loader = RowLoader<Key, kLanesPerRow, kIsTight>;
 
   static AL_DEVICE int loaded_row(int pass) {
     return pass * kRowsPerPass + threadIdx.x / kLanesPerRow;
   }
 
+  // Of a row in the tile.
+  static AL_DEVICE int row_width(const Params& p) { return kIsFp8 ? kMaxWidth : p.row_width(); }
+  static AL_DEVICE int first_column(const Params& p) {
+    return kIsFp8 ? kMLAMaxLatent - p.sources[p.kCache].latent.width : 0;
+  }
+
+  static AL_DEVICE ProductScales scales_of(const Params& p) {
+    if constexpr (kIsFp8)
+      return ProductScales::of(p);
+    else
+      return {p.sm_scale};
+  }
+
   // What one wave computes.
   struct Wave {
+    ProductScales scales;
     unsigned index = uniform(wave_id());
-    Array<typename Matrix::Query, kSteps> query;
+    Array<typename KeyMatrix::Query, kSteps> query;
     WaveAccumulator<Matrix, kOutputs> accumulator;
     Array<typename Keys::MaxLogit, Matrix::kLaneRows> max_logits;
     Array<typename Mask::Range, Matrix::kLaneRows> ranges;
@@ -67,7 +90,7 @@ struct PortableMla {
     AL_DEVICE int first_row() const { return index / kColumnWaves % kRowWaves * Matrix::kRows; }
     AL_DEVICE int row(int r) const { return first_row() + Matrix::row(r); }
     AL_DEVICE int step_column(int i) const {
-      return (i * kColumnWaves + index % kColumnWaves) * Matrix::kStep;
+      return (i * kColumnWaves + index % kColumnWaves) * KeyMatrix::kStep;
     }
     AL_DEVICE int output_column(int i) const {
       return (i * kColumnWaves + index % kColumnWaves) * Matrix::kOutputColumns;
@@ -77,31 +100,36 @@ struct PortableMla {
       AL_UNROLL
       for (int i = 0; i < kSteps; ++i) {
         if (step_column(i) >= width) break;
-        query[i] =
-            Matrix::template load_query<kPitch>(&shared.tile[first_row() % kKeys][step_column(i)]);
+        query[i] = KeyMatrix::template load_query<kPitch>(
+            &shared.tile[first_row() % kKeys][step_column(i)]);
       }
     }
 
-    AL_DEVICE Scores score_share(const Shared& shared, int width) const {
-      Scores share{};
-      const auto add_steps = [&](int first) {
-        AL_UNROLL
-        for (int i = 0; i < kSteps; ++i) {
-          if (i < first) continue;
-          if (step_column(i) >= width) break;
-          Matrix::template add_scores<kPitch>(share, query[i], &shared.tile[0][step_column(i)]);
-        }
-        return share;
-      };
-      // Reading ahead needs steps with no branch between.
-      if constexpr (requires { Matrix::kReadsAhead; }) {
-        if (width >= kMLAMaxLatent) {
-          Matrix::template add_many_scores<kPitch, kLatentSteps, kColumnWaves>(
-              share, &query[0], &shared.tile[0][step_column(0)]);
-          return add_steps(kLatentSteps);
-        }
+    AL_DEVICE Scores add_steps(Scores share, const Shared& shared, int first, int width) const {
+      AL_UNROLL
+      for (int i = 0; i < kSteps; ++i) {
+        if (i < first) continue;
+        if (step_column(i) >= width) break;
+        KeyMatrix::template add_scores<kPitch>(share, query[i], &shared.tile[0][step_column(i)]);
       }
-      return add_steps(0);
+      return share;
+    }
+
+    AL_DEVICE Scores score_share(const Shared& shared, int width) const {
+      // Reading ahead needs steps with no branch between.
+      constexpr bool kReadsAhead = requires { KeyMatrix::kReadsAhead; };
+      if (!kIsFp8 && (!kReadsAhead || width < kMLAMaxLatent))
+        return add_steps({}, shared, 0, width);
+      Scores share{};
+      KeyMatrix::template add_many_scores<kPitch, kLatentSteps, kColumnWaves>(
+          share, &query[0], &shared.tile[0][step_column(0)]);
+      if (!kIsFp8) return add_steps(share, shared, kLatentSteps, width);
+      if (step_column(kLatentSteps) < width) {
+        const Scores rope = add_steps({}, shared, kLatentSteps, width);
+        AL_UNROLL
+        for (int r = 0; r < Matrix::kLaneRows; ++r) share[r] = share[r] + rope[r] * scales.rope;
+      }
+      return share;
     }
 
     AL_DEVICE Scores score(Shared& shared, int width) const {
@@ -128,26 +156,37 @@ struct PortableMla {
       for (int r = 0; r < Matrix::kLaneRows; ++r) ranges[r] = Mask::range(p, tile, row(r));
     }
 
-    AL_DEVICE void attend(const Params& p, Shared& shared, auto read_tile, int first_key) {
-      Scores scores = score(shared, p.row_width());
+    AL_DEVICE void attend(const Params& p, auto& shared, auto read_tile, int first_key) {
+      Scores scores = score(shared, row_width(p));
       const uint32_t valid = ballot(shared.exists[lane_id() % kKeys]);
       Array<uint32_t, Matrix::kLaneRows> visible;
       AL_UNROLL
       for (int r = 0; r < Matrix::kLaneRows; ++r) {
-        visible[r] = valid & ranges[r].bits_from(first_key);
+        visible[r] = valid;
+        if (ballot(!ranges[r].holds_all(first_key, kKeys))) [[unlikely]]
+          visible[r] &= ranges[r].bits_from(first_key);
         if (ScoreMod::is_active(p))
-          ScoreMod::template apply<Matrix>(p, read_tile(), row(r), first_key, p.sm_scale,
+          ScoreMod::template apply<Matrix>(p, read_tile(), row(r), first_key, scales.score,
                                            scores[r]);
       }
       const auto probs =
-          accumulator.softmax_step(scores, visible, p.sm_scale,
+          accumulator.softmax_step(scores, visible, scales.score,
                                    [&](int r, const auto& masked) { max_logits[r].see(masked); });
       AL_UNROLL
       for (int i = 0; i < kOutputs; ++i) {
         if (output_column(i) >= p.output.width) break;
-        Matrix::template add_values<kPitch>(accumulator.output[i], probs,
-                                            &shared.tile[0][output_column(i)]);
+        Matrix::template add_values<kValuePitch>(
+            accumulator.output[i], probs, &shared.values()[0][first_column(p) + output_column(i)]);
       }
+    }
+
+    // Values may go on into the rope part.
+    template <int kCount>
+    AL_DEVICE void scale_rope_values(const Params& p, int first, Floats<kCount>& values) const {
+      const int latent_columns = p.sources[p.kCache].latent.width - first - Matrix::lane_column();
+      AL_UNROLL
+      for (int i = 0; i < kCount; ++i)
+        values[i] *= Matrix::column(i / 8 * 8) < latent_columns ? 1 : scales.rope;
     }
 
     AL_DEVICE void finish(const Params& p, const CtaTile& tile) const {
@@ -155,12 +194,14 @@ struct PortableMla {
       AL_UNROLL
       for (int r = 0; r < Matrix::kLaneRows; ++r) {
         max_logits[r].template finish<Matrix>(p, tile, row(r), is_writer);
-        const auto [to, factor] =
-            tile.finish_row(p, row(r), accumulator.softmax[r].finish(p.sm_scale), is_writer);
+        const auto [to, factor] = tile.finish_row(
+            p, row(r), accumulator.softmax[r].finish(scales.score, scales.value), is_writer);
         AL_UNROLL
         for (int i = 0; i < kOutputs; ++i) {
-          store_values<Matrix>(to, p.output.out.dtype, output_column(i), p.output.width,
-                               accumulator.output[i][r], factor);
+          auto values = accumulator.output[i][r];
+          if (kIsFp8) scale_rope_values(p, output_column(i), values);
+          store_values<Matrix>(to, p.output.out.dtype, output_column(i), p.output.width, values,
+                               factor);
         }
       }
     }
@@ -170,7 +211,7 @@ struct PortableMla {
     const auto reread = [&] { return CtaTile::read(p, item); };
     const Keys keys(p, tile, tile.key_end);
     Array<typename Loader::Registers, kPasses> in_flight;
-    Wave wave;
+    Wave wave{scales_of(p)};
     wave.take_ranges(p, tile);
     Array<PendingIndex, kPasses> entries;
 
@@ -213,7 +254,7 @@ struct PortableMla {
       const Span computing;
       // Joined by `else`, these make clang copy the queries out and back on every turn.
       if (next - kKeys - first == wave.first_row() / kKeys * kKeys)
-        wave.take_queries(shared, p.row_width());
+        wave.take_queries(shared, row_width(p));
       if (next > begin) wave.attend(p, shared, reread, next - kKeys);
       computing.end(p.profiler, Profiler::kCompute, threadIdx.x == 0);
     }

@@ -1,12 +1,26 @@
 // Moves MLA's rows through registers to shared memory, with kLanes lanes on a row.
-// fp8 is dequantised on the way.
+// fp8 is dequantised on the way, unless the products take it as it is.
 #pragma once
 
 #include "dequantize.h"
+#include "kernels/attention/common/fp8_scores.h"
 #include "kernels/attention/common/paged_keys.h"
 #include "kernels/attention/mla/scales.h"
 
 namespace aiter_like {
+
+using Fp8Run = Packed<fp8, kFp8PerLoad>;
+
+// Half of the lanes store their second 8 values first, so that 8 lanes cover all banks.
+template <class X>
+AL_DEVICE void store_converted(X* to, const Fp8Run& values, auto convert) {
+  const int first = threadIdx.x / 4 % 2;
+  const auto [a, b, c, d] = values.word;
+  const Fp8Run ordered{first ? c : a, first ? d : b, first ? a : c, first ? b : d};
+  const auto halves = bit_cast<Array<Packed<X, 8>, 2>>(convert(ordered));
+  store(to + first * 8, halves[0]);
+  store(to + 8 - first * 8, halves[1]);
+}
 
 // One field. With kIsTight, fp8's scales take registers that only 16-bit rows need. clang then
 // waits for every load before them.
@@ -58,18 +72,11 @@ class FieldLoader {
       for (int i = 0; i < kFp8Loads; ++i) scales[i] = scale_value(field_, from.scale_bits(i));
     }
     with_dequantizer<X>(scales, field_.data.dtype, [&](auto dequantize) {
-      // Half of the lanes store their second 8 values first, so that 8 lanes cover all banks.
-      const int first = lane() / 4 % 2;
       AL_UNROLL
       for (int i = 0; i < kFp8Loads; ++i) {
         if (!has_load(i)) continue;
-        const auto [a, b, c, d] = from.held[i].word;
-        const Packed<fp8, kFp8PerLoad> values{first ? c : a, first ? d : b, first ? a : c,
-                                              first ? b : d};
-        const auto halves = bit_cast<Array<Packed<X, 8>, 2>>(dequantize(values, scales[i]));
-        X* const run = row + (i * kLanes + lane()) * kFp8PerLoad;
-        store(run + first * 8, halves[0]);
-        store(run + 8 - first * 8, halves[1]);
+        store_converted(row + (i * kLanes + lane()) * kFp8PerLoad, bit_cast<Fp8Run>(from.held[i]),
+                        [&](const Fp8Run& values) { return dequantize(values, scales[i]); });
       }
     });
   }
@@ -148,6 +155,60 @@ class RowLoader {
   const RowSource& source_;
   const Latent latent_;
   const Rope rope_;
+};
+
+// Rows that stay fp8. The rope part, which has a scale of its own, starts at kMLAMaxLatent, and
+// the latent part ends there. Zeros fill the rest of the widest row.
+template <int kLanes, bool kIsTight>
+class RowLoader<fp8, kLanes, kIsTight> {
+  static constexpr int kStride = kLanes * kFp8PerLoad, kLoads = kMLAMaxLatent / kStride;
+
+ public:
+  struct Registers {
+    Array<Fp8Run, kLoads> latent{};
+    Fp8Run rope{};
+    bool exists = false;
+  };
+
+  AL_DEVICE explicit RowLoader(const RowSource& source)
+      : first_(column() + source.latent.width - kMLAMaxLatent),
+        has_rope_(column() < source.rope.width) {}
+
+  AL_DEVICE void fetch(Registers& to, const RowPointers& row, bool exists) const {
+    const auto run = [](const char* field, int at) {
+      return load<kFp8PerLoad>(reinterpret_cast<const fp8*>(field) + at);
+    };
+    to.exists = exists;
+    if (!exists) return;
+    AL_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      if (first_ + i * kStride >= 0) to.latent[i] = run(row.latent + first_, i * kStride);
+    }
+    if (has_rope_) to.rope = run(row.rope, column());
+  }
+
+  AL_DEVICE void commit(Registers& from, fp8* row, uint8_t& exists) const {
+    if (!from.exists) from = {};
+    AL_UNROLL
+    for (int i = 0; i < kLoads; ++i) store(row + column() + i * kStride, from.latent[i]);
+    if (column() < kMLAMaxRope) store(row + kMLAMaxLatent + column(), from.rope);
+    if (column() == 0) exists = from.exists;
+  }
+
+  // After `commit`, for a second copy of the row.
+  AL_DEVICE void commit_widened(const Registers& from, fp16* row, bool has_rope_values) const {
+    AL_UNROLL
+    for (int i = 0; i < kLoads; ++i)
+      store_converted(row + column() + i * kStride, from.latent[i], e4m3_run_to_fp16<kFp8PerLoad>);
+    if (has_rope_values && has_rope_)
+      store_converted(row + kMLAMaxLatent + column(), from.rope, e4m3_run_to_fp16<kFp8PerLoad>);
+  }
+
+ private:
+  static AL_DEVICE int column() { return threadIdx.x % kLanes * kFp8PerLoad; }
+
+  const int first_;  // of the latent part, in this lane's first load
+  const bool has_rope_;
 };
 
 }  // namespace aiter_like

@@ -26,6 +26,21 @@ AL_DEVICE float scale_value(const RowField& field, uint32_t bits) {
   return bit_cast<float>(field.scales.dtype == DType::kF32 ? bits : e8m0);
 }
 
+// For products of unscaled fp8, where each field has a single scale.
+struct ProductScales {
+  float score, value = 1;
+  float rope = 1;  // of a key's rope part, relative to its latent part
+
+  static AL_DEVICE ProductScales of(const MLAParams& p) {
+    const auto scale = [](const RowField& field) { return *field.scales.at<float>(0, 0, 0); };
+    const RowSource& cache = p.sources[p.kCache];
+    const float latent = scale(cache.latent);
+    const ProductScales scales{p.sm_scale * scale(p.sources[p.kQueries].latent) * latent, latent,
+                               cache.rope.width ? scale(cache.rope) / latent : 1};
+    return move_words(scales, uniform);
+  }
+};
+
 template <class X>
 AL_DEVICE Packed<X, 8> dequantize(uint32_t low, uint32_t high, DType dtype, float scale) {
   return narrow<X>(from_e4m3(Packed<fp8, 8>{low, high}, dtype) * scale);
