@@ -198,7 +198,7 @@ AL_OP(attention, const TensorView& q, const OptionalTensor& k_cache, const Optio
   }
   is_fp8(q.dtype) ? check(keys).dtype_of(q) : check(keys).dtype({q.dtype, kE4M3, kE4M3Fnuz});
   check(keys).dense_rows(16 / keys.item_bytes);
-  is_fp8(keys.dtype) ? check(out).dtype({built.dtype, kE4M3, kE4M3Fnuz}) : check(out).dtype_of(q);
+  is_fp8(keys.dtype) ? check(out).dtype({built.dtype, keys.dtype}) : check(out).dtype_of(q);
   check(out).require(is_fp8(out.dtype) || (!out_scale && out_factor == 1),
                      "be fp8 if out_scale is given, got ", out.dtype);
   if (out_scale) check(*out_scale).one_element().dtype({kF32});

@@ -138,7 +138,7 @@ def paged_attention(
     batch_invariant: a request's bits do not depend on the rest of the batch. Its KV splits then
         depend on its own length alone, which slows small batches.
     out: in q's dtype. With e4m3 queries either 16-bit dtype, by default bf16. With an e4m3 cache
-        it may also be e4m3, and then saturates.
+        it may also have the cache's dtype, and then saturates.
     """
     keys: tuple[Tensor | None, ...]
     if isinstance(page_table, _Ragged):

@@ -122,7 +122,8 @@ struct SplitKvWarps {
     if (column == 0 && place.lse) *place.lse = all.lse();
     const Floats<kRun> values = all.result(place.sink, 0);
     if (Format::kHasFp8 && item.has_fp8_output) {
-      store(static_cast<fp8*>(place.values) + column, quantize_output(p.output, values));
+      store(static_cast<fp8*>(place.values) + column,
+            quantize_output(p.output, values, p.output.out.dtype));
     } else {
       store(static_cast<X*>(place.values) + column, narrow<X>(values));
     }

@@ -1,5 +1,5 @@
 // Prefill on wgmma, for tiles of 128 query rows. A producer warpgroup loads, and two consumers own
-// 64 rows each. Bound by the tensor cores.
+// 64 rows each. An fp8 cache adds a converter warpgroup between them. Bound by the tensor cores.
 //
 // A consumer issues a tile's Q K between the two halves of the previous tile's P V. The consumers
 // take turns to start (ping-pong), so that the tensor cores have one's products while the other is
@@ -13,6 +13,7 @@
 
 #include <numeric>
 
+#include "attention/sm90/converter.h"
 #include "attention/sm90/producer.h"
 
 namespace aiter_like {
@@ -31,9 +32,13 @@ struct Sm90Prefill {
   using Layout = AccumulatorLayout;
 
   static constexpr int kKeyDim = Shared::kKeyDim, kValueDim = Shared::kValueDim;
-  static constexpr int kThreads = (Shared::kConsumers + 1) * kWarpgroup, kKeys = Shared::kKeys;
-  static constexpr int kProducerRegisters = 72, kConsumerRegisters = 252 - kProducerRegisters / 2;
+  static constexpr int kThreads = (Shared::kConsumers + 1 + Shared::kHasFp8) * kWarpgroup,
+                       kKeys = Shared::kKeys;
+  static constexpr int kProducerRegisters = Shared::kHasFp8 ? 56 : 72, kConverterRegisters = 40;
+  static constexpr int kConsumerRegisters = Shared::kHasFp8 ? 208 : 216;
   static constexpr int kKeySteps = kKeyDim * sizeof(QkElement) / 32, kValueSteps = kKeys / 16;
+  // ptxas refuses the widest wgmma in a block of 512 threads.
+  static constexpr int kPieceColumns = Shared::kHasFp8 ? std::min(kValueDim, 128) : kValueDim;
   static constexpr int kEarlySteps = kValueSteps / 2;  // of P V, before Q K
   static constexpr int kFirstTurn = Producer::kNamedBarrier + 1, kFirstOwnBarrier = kFirstTurn + 2;
   static constexpr bool kConvertsQueries =
@@ -156,48 +161,51 @@ struct Sm90Prefill {
 
     AL_DEVICE bool begin_item() {
       if constexpr (kConvertsQueries) {
-        for (int r = 0; r < 2; ++r) softmax_[r].row_max *= unscale_[r];  // for `store_results`
+        for (int r = 0; r < 2; ++r) softmax_[r].row_max *= scale_log2_[r];  // for `store_results`
       }
       const uint32_t lap = items_++ / Shared::kQueryStages;
       shared_.queries_barriers[query_stage()][index_].full.wait(lap % 2);
       const CtaTile now = tile(0);
       if (uniform(now.tokens) == 0) return false;
       tiles_left_ = uniform(Shared::key_tiles(now));
-      scale_log2_ = item(0).score_scale * kLog2E;
+      scale_log2_[0] = item(0).score_scale * kLog2E;
       if constexpr (kConvertsQueries) convert_queries();
       return true;
     }
 
     // From bf16 to fp16, in place.
     AL_DEVICE void convert_queries() {
-      const uint32_t queries = shared_.queries[query_stage()][index_].address();
-      const auto address = [&](int step) {
-        return queries + step / 4 * SmemTileSw128::kBytes +
-               SmemTileSw128::ldmatrix_offset(step % 4);
+      const uint32_t queries = shared_.queries[query_stage()][uniform(index_)].address();
+      const auto for_each_step = [&](auto use) {
+        AL_NO_UNROLL
+        for (int first = 0; first < kKeySteps; first += 4) {
+          const uint32_t subtile =
+              queries + first / 4 * SmemTileSw128::kBytes + SmemTileSw128::ldmatrix_offset(0);
+          Array<Array<uint32_t, 4>, 4> steps;
+          AL_UNROLL
+          for (int i = 0; i < 4; ++i) steps[i] = ptx::ldmatrix(subtile ^ i * 32);
+          AL_UNROLL
+          for (int i = 0; i < 4; ++i) use(subtile ^ i * 32, steps[i]);
+        }
       };
       Array<Fp16Range, 2> ranges;
-      AL_UNROLL
-      for (int step = 0; step < kKeySteps; ++step) {
-        const auto pairs = ptx::ldmatrix(address(step));
+      for_each_step([&](uint32_t, const auto& pairs) {
         AL_UNROLL
         for (int i = 0; i < 4; ++i) ranges[i % 2].see(pairs[i]);
-      }
-      unscale_ = {ranges[0].settle(), ranges[1].settle()};
-      AL_UNROLL
-      for (int step = 0; step < kKeySteps; ++step) {
-        auto pairs = ptx::ldmatrix(address(step));
+      });
+      // Under a scale of 0, a hidden key's -inf would become NaN. Scores vanish under 2^-90 too.
+      scale_log2_ = {fmaxf(scale_log2_[0] * ranges[0].settle(), 0x1p-90f),
+                     fmaxf(scale_log2_[0] * ranges[1].settle(), 0x1p-90f)};
+      for_each_step([&](uint32_t address, auto pairs) {
         AL_UNROLL
         for (int i = 0; i < 4; ++i) pairs[i] = ranges[i % 2].convert(pairs[i]);
-        ptx::stmatrix(address(step), pairs);
-      }
+        ptx::stmatrix(address, pairs);
+      });
       ptx::fence_async_proxy();
       ptx::sync_named(kFirstOwnBarrier + index_, kWarpgroup);
     }
 
-    // Under a scale of 0, a hidden key's -inf would become NaN. Scores vanish under 2^-90 too.
-    AL_DEVICE float scale_log2(int r) const {
-      return kConvertsQueries ? fmaxf(scale_log2_ * unscale_[r], 0x1p-90f) : scale_log2_;
-    }
+    AL_DEVICE float scale_log2(int r) const { return scale_log2_[kConvertsQueries ? r : 0]; }
 
     // Also for the values and queries that have been waited for.
     AL_DEVICE void fence_cp_async() const {
@@ -230,8 +238,18 @@ struct Sm90Prefill {
       }
       AL_UNROLL
       for (int step = kBegin; step < kEnd; ++step) {
-        ptx::wgmma_by_rows(PvElement{}, output_, probs_[step],
-                           values + step * 16 * SmemTileSw128::kRowBytes, step > 0 || has_output_);
+        AL_UNROLL
+        for (int piece = 0; piece < kValueDim / kPieceColumns; ++piece) {
+          using Pieces = Array<Array<Floats<kPieceColumns / 4>, kValueDim / kPieceColumns>, 2>;
+          auto& rows = reinterpret_cast<Pieces&>(output_);
+          ptx::Accumulator<kPieceColumns> sums{rows[0][piece], rows[1][piece]};
+          const uint32_t offset =
+              piece * kPieceColumns / SmemTileSw128::kColumns * Shared::Values::kSubtileBytes +
+              step * 16 * SmemTileSw128::kRowBytes;
+          ptx::wgmma_by_rows(PvElement{}, sums, probs_[step], values + offset,
+                             step > 0 || has_output_);
+          rows[0][piece] = sums[0], rows[1][piece] = sums[1];
+        }
       }
       has_output_ = holds_values_ = true;
       ptx::wgmma_commit();
@@ -342,7 +360,8 @@ struct Sm90Prefill {
       Floats<2> lse, factors;
       AL_UNROLL
       for (int r = 0; r < 2; ++r) {
-        const auto result = softmax_[r].finish(scales.score_scale, scales.value_scale);
+        const auto result =
+            softmax_[r].finish(kConvertsQueries ? kLn2 : scales.score_scale, scales.value_scale);
         lse[r] = result.lse, factors[r] = result.factor;
       }
       if (ballot(place.lse || place.sink)) {
@@ -372,22 +391,26 @@ struct Sm90Prefill {
                         to_operand<X>(output_, column / 16 + step));
         }
         sync_wave();
-        Array<Packed<X, 8>, 4> runs;
+        constexpr int kAtOnce = kPieceColumns < kValueDim ? 1 : 4;  // as registers allow
         AL_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const int row = wave_id() % 4 * Layout::kRows + i * 4 + lane_id() / 8;
-          runs[i] = load<8>(
-              reinterpret_cast<const X*>(subtile.bytes + SmemTileSw128::offset(row, chunk)));
-        }
-        sync_wave();
-        AL_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          if (i * 4 >= rows_left) continue;
-          if (is_fp8) {
-            store(reinterpret_cast<fp8*>(to[i]) + column,
-                  quantize_output(p_.output, widen(runs[i])));
-          } else {
-            store(reinterpret_cast<X*>(to[i]) + column, runs[i]);
+        for (int first = 0; first < 4; first += kAtOnce) {
+          Array<Packed<X, 8>, kAtOnce> runs;
+          AL_UNROLL
+          for (int i = 0; i < kAtOnce; ++i) {
+            const int row = wave_id() % 4 * Layout::kRows + (first + i) * 4 + lane_id() / 8;
+            runs[i] = load<8>(
+                reinterpret_cast<const X*>(subtile.bytes + SmemTileSw128::offset(row, chunk)));
+          }
+          sync_wave();
+          AL_UNROLL
+          for (int i = 0; i < kAtOnce; ++i) {
+            if ((first + i) * 4 >= rows_left) continue;
+            if (is_fp8) {
+              store(reinterpret_cast<fp8*>(to[first + i]) + column,
+                    quantize_output(p_.output, widen(runs[i]), kNativeE4M3));
+            } else {
+              store(reinterpret_cast<X*>(to[first + i]) + column, runs[i]);
+            }
           }
         }
       }
@@ -401,8 +424,7 @@ struct Sm90Prefill {
     int tiles_left_;
     bool has_output_ = false;  // else the next product overwrites `output_`
     bool holds_values_ = false;
-    float scale_log2_;
-    Floats<2> unscale_{1, 1};  // for each row of converted queries
+    Floats<2> scale_log2_{1, 1};  // the second is only for converted queries
     PipelineState<Shared::kStages> state_;
     Array<Softmax, 2> softmax_;
     Array<Array<uint32_t, 4>, kValueSteps> probs_;
@@ -417,6 +439,9 @@ struct Sm90Prefill {
     if (role == Shared::kConsumers) {
       ptx::release_registers<kProducerRegisters>();
       Producer(p, shared).run();
+    } else if (Shared::kHasFp8 && role > Shared::kConsumers) {
+      ptx::release_registers<kConverterRegisters>();
+      if constexpr (Shared::kHasFp8) Sm90PrefillConverter(shared).run();
     } else {
       ptx::claim_registers<kConsumerRegisters>();
       Consumer(p, shared, role).run();

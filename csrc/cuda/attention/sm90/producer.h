@@ -2,7 +2,7 @@
 //
 // Each of its warps brings a quarter of a tile's rows. If they all exist and lie in long enough
 // runs, TMA takes them. Otherwise the warp gathers them with cp.async, which serves small pages and
-// odd groups, and writes zeros where unused cache might hold NaN. Then it widens what needs that.
+// odd groups, and writes zeros where unused cache might hold NaN.
 #pragma once
 
 #include "attention/sm90/shared.h"
@@ -23,15 +23,15 @@ class Sm90PrefillProducer {
   // A tile's keys go with the values of the tile before, as the consumers use them.
   AL_DEVICE void run() {
     // It starts a lap early, which finds every stage free.
-    PipelineState<Shared::kStages> state{.parity = 1}, previous;
+    PipelineState<Shared::kStages> state{.parity = 1}, previous = state;
     TileRows keys, values;
     find_item(blockIdx.x);
     for (begin_item(); tiles_left_ > 0 || values.kv_head >= 0; previous = state, state.advance()) {
       keys = tiles_left_ > 0 ? load_keys(state) : TileRows{};
       if (values.kv_head >= 0) {
-        StageBarriers& barriers = shared_.values_barriers[previous.stage];
+        auto& barriers = shared_.values_barriers[previous.stage];
         await(barriers.empty, previous.parity);
-        load(shared_.values[previous.stage], barriers.full, p_.v, p_.v_map, values);
+        load(shared_.values[previous.stage], barriers, p_.v, p_.v_map, values);
       }
       values = keys;
       if (tiles_left_ == 0) continue;
@@ -41,7 +41,8 @@ class Sm90PrefillProducer {
       sync_wave();
     }
     if (Shared::kQueryStages == 1 && owes_queries_) load_queries();
-    finish_pending();
+    finish_gather<0>();
+    if constexpr (Shared::kHasFp8) stop_converter(previous);
   }
 
  private:
@@ -52,15 +53,6 @@ class Sm90PrefillProducer {
   struct TileRows {
     RowIndex place;
     int kv_head = -1;  // if there is no tile
-    bool is_whole = false;
-  };
-
-  // A load that this warp must fence, and perhaps widen, before it is full. That is done when the
-  // next such load has been started, or when the warp would otherwise wait.
-  struct Pending {
-    Barrier* full = nullptr;
-    uint32_t rows;         // this warp's, in the tile's first subtile
-    int widened_subtiles;  // 0 if it is used as it lands
   };
 
   AL_DEVICE int my_key() const { return warp_ * kWarpKeys + lane_id() % kWarpKeys; }
@@ -89,7 +81,7 @@ class Sm90PrefillProducer {
   // A block whose first item is empty has no others. Queries that have no second stage to go to
   // wait until the item's first keys are on their way.
   AL_DEVICE void begin_item() {
-    finish_pending();
+    finish_gather<0>();
     ptx::sync_named<kNamedBarrier, kWarpgroup>();
     const CtaTile now = tile();
     owes_queries_ = true;
@@ -110,18 +102,18 @@ class Sm90PrefillProducer {
   AL_DEVICE TileRows load_keys(PipelineState<Shared::kStages> at) {
     const RowIndex place = Keys::place(p_, key_ + my_key(), entry_);
     const uint32_t valid = ballot(bool(place));
-    const TileRows rows{place, kv_head_, valid == ~0u};
+    const TileRows rows{place, kv_head_};
     const int first = key_ + warp_ * kWarpKeys;
     key_ -= Shared::kKeys;
     if (tiles_left_ > 1) entry_ = source_.look_up(p_, key_ + my_key());
-    StageBarriers& barriers = shared_.keys_barriers[at.stage];
+    auto& barriers = shared_.keys_barriers[at.stage];
     await(barriers.empty, at.parity);
     if (lane_id() == 0) {
       shared_.valid[at.stage][warp_] = valid;
       shared_.needs_mask[at.stage][warp_] =
-          !rows.is_whole || !unmasked_.holds_all(first, kWarpKeys);
+          ~valid || !unmasked_.holds_all(first, kWarpKeys);
     }
-    load(shared_.keys[at.stage], barriers.full, p_.k, p_.k_map, rows);
+    load(shared_.keys[at.stage], barriers, p_.k, p_.k_map, rows);
     return rows;
   }
 
@@ -154,18 +146,26 @@ class Sm90PrefillProducer {
     ++items_, owes_queries_ = false;
   }
 
+  AL_DEVICE void stop_converter(PipelineState<Shared::kStages> at) {
+    (Shared::Keys::kIsWidened ? shared_.keys_barriers : shared_.values_barriers)[at.stage]
+        .empty.wait(at.parity);
+    if (lane_id() == 0) shared_.is_end[at.stage][warp_] = true;
+    shared_.first_landed(at.stage, warp_).arrive_as_warp();
+  }
+
   AL_DEVICE void await(const Barrier& barrier, uint32_t parity) {
-    if (pending_.full && !uniform(barrier.test(parity))) finish_pending();
+    if (pending_ && !uniform(barrier.test(parity))) finish_gather<0>();
     barrier.wait(parity);
   }
 
   template <class Tile>
-  AL_DEVICE void load(Tile& tile, Barrier& full, const Strided<3>& cache, const ptx::TensorMap& map,
-                      const TileRows& rows) {
-    const auto [place, kv_head, is_whole] = rows;
-    if (!is_whole || !p_.box_rows)
-      return gather<kWarpKeys>(tile, warp_, full, place.in(cache, kv_head));
-    const uint32_t barrier = (Tile::kIsWidened ? landed(deferred_) : full).address();
+  AL_DEVICE void load(Tile& tile, auto& barriers, const Strided<3>& cache,
+                      const ptx::TensorMap& map, const TileRows& rows) {
+    const auto [place, kv_head] = rows;
+    Barrier& landed = Tile::kIsWidened ? barriers.landed[warp_] : barriers.full;
+    if (ballot(!place) || !p_.box_rows)
+      return gather<kWarpKeys>(tile, warp_, landed, place.in(cache, kv_head));
+    const uint32_t barrier = landed.address();
     AL_NO_UNROLL
     for (int row = 0; row < kWarpKeys; row += p_.box_rows) {
       const RowIndex run = shuffle(place, row);
@@ -182,81 +182,51 @@ class Sm90PrefillProducer {
       }
       sync_wave();
     }
-    if constexpr (Tile::kIsWidened) defer(tile, warp_ * kWarpKeys, full);
-    if constexpr (!Shared::kHasFp8) finish_pending();
+    finish_gather<0>();
   }
 
   // Fills the `share`-th kRows rows. Lane l brings the address of the l-th, or null for zeros.
   template <int kRows, class Tile>
-  AL_DEVICE void gather(Tile& tile, int share, Barrier& full, const char* address) {
-    constexpr int kPasses = kRows / kRowsPerPass, kChunks = Tile::kStoredBytes / 16;
-    const int my_row = lane_id() / kLanesPerRow;
-    const uint32_t valid = ballot(address != nullptr) >> my_row;
-    Array<const char*, kPasses> from;  // all first, since shuffles would queue behind copies
-    AL_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
-      from[pass] = shuffle(address, my_row + pass * kRowsPerPass) + part() * 16;
-    }
-    const uint32_t corner = tile.landing(share * kRows) + SmemTileSw128::offset(my_row, part());
-    AL_UNROLL
-    for (int row = 0; row < kRows; row += kRowsPerPass) {
-      const uint32_t to = (corner ^ row % 8 * 16) + row * Tile::kRowBytes;
-      AL_UNROLL
-      for (int chunk = 0; chunk < kChunks; chunk += kLanesPerRow) {
-        if (chunk + kLanesPerRow > kChunks && chunk + part() >= kChunks) continue;
-        ptx::copy_16_async(to + chunk / 8 * Tile::kSubtileBytes,
-                           from[row / kRowsPerPass] + chunk * 16, valid >> row & 1);
-      }
-    }
-    const bool is_fenced_later = !Shared::kHasFp8 && p_.is_cp_async;
-    Barrier& barrier = is_fenced_later ? full : landed(deferred_);
-    ptx::hold_for_copies(barrier.address());
-    barrier.arrive_as_warp();
-    if (!is_fenced_later) defer(tile, share * kRows, full);
-  }
-
-  AL_DEVICE Barrier& landed(uint32_t load) const { return shared_.landed[load % 2][warp_]; }
-
-  template <class Tile>
-  AL_DEVICE void defer(Tile& tile, int first_row, Barrier& full) {
-    finish_pending();
-    pending_ = {&full, tile.address() + first_row * Tile::kRowBytes,
-                Tile::kIsWidened ? Tile::kSubtiles : 0};
-    ++deferred_;
-  }
-
-  AL_DEVICE void finish_pending() {
-    if (!pending_.full) return;
-    landed(deferred_ - 1).wait((deferred_ - 1) / 2 % 2);
-    if constexpr (Shared::kHasFp8) widen(pending_.rows, pending_.widened_subtiles);
-    ptx::fence_async_proxy();
-    pending_.full->arrive_as_warp();
-    pending_.full = nullptr;
-  }
-
-  // A lane fills its own row of one subtile from 64 bytes, so any 8 lanes cover all banks. Going
-  // from left to right, it overwrites only what has been read.
-  static AL_DEVICE void widen(uint32_t rows, int subtiles) {
-    constexpr int kSideBySide = kWaveSize / kWarpKeys;
-    constexpr uint32_t kSubtileBytes = Shared::Keys::kSubtileBytes;
-    const uint32_t mine = rows + SmemTileSw128::offset(lane_id() % kWarpKeys, 0);
+  AL_DEVICE void gather(Tile& tile, int share, Barrier& barrier, const char* address) {
+    constexpr int kAtOnce =
+        Shared::kHasFp8 ? 2 : kRows / kRowsPerPass;  // passes, as registers allow
+    constexpr int kChunks = Tile::kStoredBytes / 16;
     AL_NO_UNROLL
-    for (int first = 0; first < subtiles; first += kSideBySide) {
-      const int subtile = first + lane_id() / kWarpKeys;
-      const uint32_t from =
-          (mine ^ subtile % 2 * 64) + (subtiles / 2 + subtile / 2) * kSubtileBytes;
-      const uint32_t to = mine + subtile * kSubtileBytes;
-      Array<Array<uint32_t, 4>, 4> chunks;
+    for (int first = 0; first < kRows; first += kAtOnce * kRowsPerPass) {
+      const int my_row = first + lane_id() / kLanesPerRow;
+      const uint32_t valid = ballot(address != nullptr) >> my_row;
+      Array<const char*, kAtOnce> from;  // all first, since shuffles would queue behind copies
       AL_UNROLL
-      for (int i = 0; i < 4; ++i) chunks[i] = ptx::load_shared(from ^ i * 16);
-      if (kSideBySide > 1) sync_wave();
+      for (int pass = 0; pass < kAtOnce; ++pass)
+        from[pass] = shuffle(address, my_row + pass * kRowsPerPass) + part() * 16;
+      const uint32_t corner = tile.landing(share * kRows) + SmemTileSw128::offset(my_row, part());
       AL_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        const auto low = ptx::cvt_f16x2_e4m3x2(chunks[i / 2][i % 2 * 2]);
-        const auto high = ptx::cvt_f16x2_e4m3x2(chunks[i / 2][i % 2 * 2 + 1]);
-        ptx::store_shared(to ^ i * 16, {low[0], low[1], high[0], high[1]});
+      for (int row = 0; row < kAtOnce * kRowsPerPass; row += kRowsPerPass) {
+        const uint32_t to = (corner ^ row % 8 * 16) + row * Tile::kRowBytes;
+        AL_UNROLL
+        for (int chunk = 0; chunk < kChunks; chunk += kLanesPerRow) {
+          if (chunk + kLanesPerRow > kChunks && chunk + part() >= kChunks) continue;
+          ptx::copy_16_async(to + chunk / 8 * Tile::kSubtileBytes,
+                             from[row / kRowsPerPass] + chunk * 16, valid >> row & 1);
+        }
       }
     }
+    if (Tile::kIsWidened || (!Shared::kHasFp8 && p_.is_cp_async)) {  // its reader fences
+      ptx::hold_for_copies(barrier.address());
+      return barrier.arrive_as_warp();
+    }
+    ptx::commit_copies();
+    finish_gather<1>();
+    pending_ = &barrier;
+  }
+
+  template <int kLater>
+  AL_DEVICE void finish_gather() {
+    if (!pending_) return;
+    ptx::wait_for_copies<kLater>();
+    ptx::fence_async_proxy();
+    pending_->arrive_as_warp();
+    pending_ = nullptr;
   }
 
   const Sm90PrefillParams& p_;
@@ -268,9 +238,8 @@ class Sm90PrefillProducer {
   bool owes_queries_;
   typename Mask::Range unmasked_{};
   Keys source_;
-  PendingIndex entry_;  // of this lane's key in the next tile
-  Pending pending_{};
-  uint32_t deferred_ = 0;  // how many loads have been pending
+  PendingIndex entry_;          // of this lane's key in the next tile
+  Barrier* pending_ = nullptr;  // of a gather, which is finished after the next or before a wait
 };
 
 }  // namespace aiter_like

@@ -27,15 +27,14 @@ struct alignas(1024) OperandTile {
   static constexpr int kLoadedSubtiles = ceil_div(kStoredBytes, kRowBytes);
   static constexpr bool kIsWidened = sizeof(Stored) < sizeof(Operand);
   static constexpr uint32_t kSubtileBytes = kRows * kRowBytes;
+  static constexpr uint32_t kLandingOffset = (kSubtiles - kLoadedSubtiles) * kSubtileBytes;
 
   char bytes[kSubtiles * kSubtileBytes];
 
   AL_DEVICE uint32_t address() const { return ptx::shared_address(this); }
   AL_DEVICE Descriptor descriptor() const { return {address() >> 4 | kSubtileBytes >> 4 << 16}; }
 
-  AL_DEVICE uint32_t landing(int row) const {
-    return address() + (kSubtiles - kLoadedSubtiles) * kSubtileBytes + row * kRowBytes;
-  }
+  AL_DEVICE uint32_t landing(int row) const { return address() + kLandingOffset + row * kRowBytes; }
 
   // Where the `step`-th 32 bytes of each row start, which is what one wgmma takes.
   static AL_DEVICE constexpr uint32_t step_offset(int step) {
@@ -48,7 +47,8 @@ struct ScaledItem : WorkItem {
   float score_scale, value_scale;
 };
 
-// One instruction widens two fp8 values to fp16, where bf16 would take four:
+// The converter widens fp8 tiles. One instruction widens two values to fp16, where bf16 would take
+// four:
 //
 //   queries  cache   Q K    P V
 //   16-bit   16-bit  as is  as is
@@ -81,6 +81,10 @@ struct Sm90PrefillShared {
   static constexpr int kStages =
       kHasFp8 && 3 * (sizeof(Keys) + sizeof(Values)) <= kBytesForStages ? 3 : 2;
 
+  struct TileBarriers : StageBarriers {
+    Barrier landed[kProducerWarps];  // a warp's rows, if they are still to be widened
+  };
+
   Queries queries[kQueryStages][kConsumers];
   Keys keys[kStages];
   Values values[kStages];
@@ -90,10 +94,15 @@ struct Sm90PrefillShared {
   uint32_t valid[kStages][kProducerWarps];  // a bit for each key
   alignas(4) bool needs_mask[kStages][kProducerWarps];
   StageBarriers queries_barriers[kQueryStages][kConsumers];
-  StageBarriers keys_barriers[kStages], values_barriers[kStages];
-  Barrier landed[2][kProducerWarps];  // a warp's loads that it must finish itself take turns
+  TileBarriers keys_barriers[kStages], values_barriers[kStages];
+  bool is_end[kStages][kProducerWarps];  // tells the converter that no tile came to this stage
 
-  // For the block's first threads.
+  // Of the first operand that is widened. It also brings `is_end`.
+  AL_DEVICE Barrier& first_landed(int stage, int warp) {
+    return (Keys::kIsWidened ? keys_barriers : values_barriers)[stage].landed[warp];
+  }
+
+  // For the block's first kProducerWarps threads.
   AL_DEVICE void init_barriers() {
     const auto init = [](StageBarriers& barriers, int producers, int consumers) {
       barriers.full.init(producers);
@@ -104,7 +113,10 @@ struct Sm90PrefillShared {
       for (auto& stage : queries_barriers) init(stage[i], 2, kWarpgroup);
     }
     if (i < kStages) init(keys_barriers[i], 4, 8), init(values_barriers[i], 4, 8);  // in warps
-    if (i < kProducerWarps) landed[0][i].init(1), landed[1][i].init(1);
+    for (int stage = 0; kHasFp8 && stage < kStages; ++stage) {
+      keys_barriers[stage].landed[i].init(1), values_barriers[stage].landed[i].init(1);
+      is_end[stage][i] = false;
+    }
     ptx::fence_async_proxy();
   }
 

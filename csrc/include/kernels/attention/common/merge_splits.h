@@ -183,7 +183,8 @@ struct MergeSplits {
         if (!task.out || column >= p.output.width) continue;
         const Floats<kRun> values = merge.result(p.output.sinks, task.head);
         if (is_fp8(p.output.out.dtype)) [[unlikely]] {
-          store(reinterpret_cast<fp8*>(task.out) + column, quantize_output(p.output, values));
+          store(reinterpret_cast<fp8*>(task.out) + column,
+                quantize_output(p.output, values, p.output.out.dtype));
         } else {
           store(reinterpret_cast<T*>(task.out) + column, narrow<T>(values));
         }

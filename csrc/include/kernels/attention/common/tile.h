@@ -101,9 +101,9 @@ struct CtaTile : WorkItem {
 
 template <int kCount>
 AL_DEVICE Packed<fp8, kCount> quantize_output(const AttentionOutput& o,
-                                              const Floats<kCount>& values) {
+                                              const Floats<kCount>& values, DType format) {
   const float factor = o.out_scale ? o.out_factor * fast_reciprocal(*o.out_scale) : o.out_factor;
-  return to_fp8(values * factor, o.out.dtype);
+  return to_fp8(values * factor, format);
 }
 
 // Stores the values that a lane holds of one row, from column `first` on. They lie in runs of
@@ -135,7 +135,7 @@ AL_DEVICE void store_fp8_values(const AttentionOutput& o, void* row, int first, 
   };
   if (!row) return;
   const auto runs =
-      bit_cast<Array<Run, kCount / Layout::kRun>>(quantize_output(o, values * factor));
+      bit_cast<Array<Run, kCount / Layout::kRun>>(quantize_output(o, values * factor, o.out.dtype));
   char* const mine = static_cast<char*>(row) + first + Layout::lane_column();
   AL_UNROLL
   for (int i = 0; i < kCount; i += Layout::kRun) {
