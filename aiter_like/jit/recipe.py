@@ -125,6 +125,7 @@ class Recipe:
             f"-I{target.vendor}/platform",
             "-Iinclude",
             f"-DAL_ARCH={target.hardware.number}",
+            f"-DAL_SHARED_KIB={target.hardware.shared_kib}",
             f"-DAL_HOPPER_KERNELS={int('sm90' in target.folders)}",
         )
         if target.simulated:

@@ -21,14 +21,11 @@ static constexpr const sim::Dim3& gridDim = sim::here.grid_size;
 using dim3 = sim::Dim3;
 
 inline void __syncthreads() { sim::sync_block(); }
-inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
-inline void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
 inline int __popc(uint32_t x) { return std::popcount(x); }
 inline int __clz(int x) { return std::countl_zero(uint32_t(x)); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __ffsll(long long x) { return __builtin_ffsll(x); }
-inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 
 template <class T>
 T min(T a, T b) {

@@ -124,15 +124,15 @@ def expected_mla(arguments: Arguments) -> tuple[Tensor, Tensor]:
 
 def mla_score_error(a: Arguments) -> float:
     """0 unless queries and cache hold fp8 values of one format, with single scales."""
-    fields = [a[name] for name in ("q_nope", "q_pe", "ckv_cache", "kpe_cache")]
+    fields = q_nope, q_pe, ckv, kpe = a["q_nope"], a["q_pe"], a["ckv_cache"], a["kpe_cache"]
     dtypes = {field.dtype for field in fields if field is not None and field.shape[-1]}
     has_groups = any(getattr(a.get(name), "ndim", 0) == 3 for name in ("q_scale", "ckv_scale"))
-    if len(dtypes) > 1 or a["q_nope"].itemsize > 1 or has_groups:
+    if len(dtypes) > 1 or q_nope.itemsize > 1 or has_groups:
         return 0
-    q = reference.whole_rows(*fields[:2], a["q_scale"], a["q_scale"], (slice(None),))
+    q = reference.whole_rows(q_nope, q_pe, a["q_scale"], a["q_scale"], (slice(None),))
     table = a["page_table"]
-    some_pages = (table[(table >= 0) & (table < len(a["ckv_cache"]))][:1024].long(),)
-    k = reference.whole_rows(*fields[2:], a["ckv_scale"], a.get("kpe_scale"), some_pages)
+    some_pages = (table[(table >= 0) & (table < len(ckv))][:1024].long(),)
+    k = reference.whole_rows(ckv, kpe, a["ckv_scale"], a.get("kpe_scale"), some_pages)
     return fp8_score_error(q, k, a["sm_scale"])
 
 

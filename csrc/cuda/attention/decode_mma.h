@@ -2,7 +2,7 @@
 // Queries come straight from global memory, and stay in registers.
 #pragma once
 
-#include <ptx/streaming.h>
+#include <ptx/hopper.h>
 
 #include "kernels/common/fp8.h"
 #include "matrix.h"
@@ -35,8 +35,8 @@ struct alignas(128) CachedRows {
       AL_UNROLL
       for (int chunk = 0; chunk < kBytes / 16; chunk += 8) {
         if (chunk + 8 > kBytes / 16 && chunk + mine >= kBytes / 16) continue;
-        ptx::stream_16_async(address(row, chunk, my_row, mine),
-                             from[row / 4] + mine * 16 + chunk * 16, from[row / 4] != nullptr);
+        ptx::copy_16_async<true>(address(row, chunk, my_row, mine),
+                                 from[row / 4] + mine * 16 + chunk * 16, from[row / 4] != nullptr);
       }
     }
   }
@@ -100,17 +100,12 @@ struct DecodeMma16Bit : WaveMatrix<X> {
 // For a cache of the GPU's own e4m3. One instruction widens two values to fp16, so the products are
 // in fp16. That holds fp8 queries too, and bf16 ones through Fp16Range.
 template <class X, int kKeyDim, int kValueDim>
-struct DecodeMmaFp8 : WaveMatrix<fp16> {
+struct DecodeMmaFp8 : WaveMatrixFp8 {
   using Keys = CachedRows<kKeyDim>;
   using Values = CachedRows<kValueDim>;
   using Output = Array<Floats<kValueDim / 4>, 2>;
   static constexpr int kOutputColumns = kValueDim, kSteps = kKeyDim / 16;
   static constexpr bool kIsScaled = std::is_same_v<X, bf16>;
-
-  // Of queries and of results, a lane has four of every sixteen columns.
-  static constexpr int kRun = 4;
-  static AL_DEVICE int lane_column() { return sharer() * kRun; }
-  static AL_DEVICE constexpr int column(int i) { return i / kRun * 16 + i % kRun; }
 
   Array<Array<uint32_t, 4>, kSteps> queries{};  // fp16, once prepared
   Floats<2> unscale{1, 1};
@@ -165,25 +160,9 @@ struct DecodeMmaFp8 : WaveMatrix<fp16> {
     return sums;
   }
 
-  // A word is two columns of one key, then of the next. Even and odd columns take a product each.
   static AL_DEVICE void add(Output& out, const Probs& probs, const Values& values) {
     AL_UNROLL
-    for (int n = 0; n < kValueDim / 16; ++n) {
-      const auto bytes = values.down(n);
-      AL_UNROLL
-      for (int k = 0; k < Values::kRows / 16; ++k) {
-        const auto early = native_e4m3_to_fp16(ptx::swap_middle_bytes(bytes[2 * k]));
-        const auto late = native_e4m3_to_fp16(ptx::swap_middle_bytes(bytes[2 * k + 1]));
-        AL_UNROLL
-        for (int odd = 0; odd < 2; ++odd) {
-          const int i = n * kRun + odd;
-          float upper[] = {out[0][i], out[0][i + 2]}, lower[] = {out[1][i], out[1][i + 2]};
-          ptx::mma(fp16{}, upper, lower, probs[k], early.word[odd], late.word[odd]);
-          out[0][i] = upper[0], out[0][i + 2] = upper[1];
-          out[1][i] = lower[0], out[1][i + 2] = lower[1];
-        }
-      }
-    }
+    for (int n = 0; n < kValueDim / 16; ++n) add_columns(out, n, probs, values.down(n));
   }
 };
 

@@ -30,14 +30,13 @@ using Decode = SplitKvWarps<DecodeWarp<P, split_kv_bytes_each(kDecodeWaves)>, kD
 
 // These widen fp8 values in shared memory. In registers, the widest would spill.
 template <class P, int kWarps>
-using Portable = PortableGqa<WithFp8Queries<P>, kWarps, kPrefillRows,
-                             WaveMatrix<IfFp8Scores<P, fp16>>, WaveMatrix<IfFp8Scores<P, fp8>>>;
+using Portable = PortableGqa<P, kWarps, kPrefillRows, WaveMatrix<IfFp8Scores<P, fp16>>,
+                             WaveMatrix<IfFp8Scores<P, fp8>>>;
 template <class P>
-using PortableDecode =
-    std::conditional_t<kHasSplitKvWarps,
-                       SplitKvWarps<PortableWarp<WithFp8Queries<P>>,
-                                    most_split_kv_warps(kSharedBytesOf<PortableGqa<P, 1>>)>,
-                       Portable<P, 1>>;
+using PortableDecode = std::conditional_t<
+    kHasSplitKvWarps,
+    SplitKvWarps<PortableWarp<P>, most_split_kv_warps(kSharedBytesOf<PortableGqa<P, 1>>)>,
+    Portable<P, 1>>;
 template <class P>
 using PortablePrefill = Portable<P, 8>;
 
@@ -48,19 +47,17 @@ constexpr bool kHasFp8Prefill = kHasFp8Mma || (AL_ARCH == 90 && !AL_HOPPER_KERNE
 
 // clang-format off
 using GqaKernels = KernelTable<AL_ELEMENT, AttentionParams, kRagged | kWindow | kSoftCap, 0,
-  Row<1, Decode,          kDecode  | kLargeSoftCap | k16BitRows, kHasSplitKvWarps>,
-  Row<1, Decode,          kDecode  | kLargeSoftCap | kNativeFp8 | kFp8Queries, kHasSplitKvWarps && kNativeFp8>,
-  Row<2, PortableDecode,  kDecode  | k16BitQueriesGqaOptions>,
-  Row<2, PortableDecode,  kDecode  | kFp8ScoresGqaOptions, kHasFp8Decode>,
-  Row<2, PortableDecode,  kDecode  | kAnyGqaOption>,
+     Row<1, Decode,          kDecode  | kLargeSoftCap | k16BitRows, kHasSplitKvWarps>,
+     Row<1, Decode,          kDecode  | kLargeSoftCap | kNativeFp8 | kFp8Queries, kHasSplitKvWarps && kNativeFp8>,
+  Fp8Row<2, PortableDecode,  kDecode  | kFp8GqaOptions, kHasFp8Decode>,
+     Row<2, PortableDecode,  kDecode  | kAnyGqaOption>,
 #if AL_HOPPER_KERNELS
-  Row<4, Sm90Prefill,     kPrefill | k16BitRows>,
-  Row<5, Sm90Prefill,     kPrefill | kNativeFp8>,
-  Row<6, Sm90Prefill,     kPrefill | kNativeFp8 | kFp8Queries>,
+     Row<4, Sm90Prefill,     kPrefill | k16BitRows>,
+     Row<5, Sm90Prefill,     kPrefill | kNativeFp8>,
+     Row<6, Sm90Prefill,     kPrefill | kNativeFp8 | kFp8Queries>,
 #endif
-  Row<3, PortablePrefill, kPrefill | k16BitQueriesGqaOptions>,
-  Row<3, PortablePrefill, kPrefill | kFp8ScoresGqaOptions, kHasFp8Prefill>,
-  Row<3, PortablePrefill, kPrefill | kAnyGqaOption>>;
+  Fp8Row<3, PortablePrefill, kPrefill | kFp8GqaOptions, kHasFp8Prefill>,
+     Row<3, PortablePrefill, kPrefill | kAnyGqaOption>>;
 // clang-format on
 
 }  // namespace aiter_like

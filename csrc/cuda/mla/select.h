@@ -27,17 +27,15 @@ using MlaTable = MlaTableOf<X, Params, kKeySource,
   Row<5, Sm90MlaCpAsync, kM64 | kShortRuns | k16BitRows>,
   Row<4, Sm90MlaCpAsync, kM64 | kShortRuns | kAnyFormat | kFp8Queries>>;
 #else
-template <class P> using PortableM16 = PortableMla<WithFp8Queries<P>, 4, 2>;
-template <class P> using PortableM32 = PortableMla<WithFp8Queries<P>, 4, 1>;
+template <class P> using PortableM16 = PortableMla<P, 4, 2>;
+template <class P> using PortableM32 = PortableMla<P, 4, 1>;
 
 template <class X, class Params, Features kKeySource>
 using MlaTable = MlaTableOf<X, Params, kKeySource,
-  Row<1, PortableM16, kM16 | kShortRuns | kAnyFormat>,
-  Row<1, PortableM16, kM16 | kShortRuns | kFp8Scores, kNativeFp8 && kKeySource != kSlotList>,
-  Row<1, PortableM16, kM16 | kShortRuns | kAnyFormat | kFp8Queries>,
-  Row<2, PortableM32, kM32 | kShortRuns | kAnyFormat>,
-  Row<2, PortableM32, kM32 | kShortRuns | kFp8Scores, kNativeFp8 && kKeySource != kSlotList>,
-  Row<2, PortableM32, kM32 | kShortRuns | kAnyFormat | kFp8Queries>>;
+  Fp8Row<1, PortableM16, kM16 | kShortRuns, kNativeFp8 && kKeySource != kSlotList>,
+     Row<1, PortableM16, kM16 | kShortRuns | kAnyFormat | kFp8Queries>,
+  Fp8Row<2, PortableM32, kM32 | kShortRuns, kNativeFp8 && kKeySource != kSlotList>,
+     Row<2, PortableM32, kM32 | kShortRuns | kAnyFormat | kFp8Queries>>;
 #endif
 // clang-format on
 

@@ -2,7 +2,7 @@
 // hip/platform/copies.h is its twin.
 #pragma once
 
-#include <ptx/streaming.h>
+#include <ptx/hopper.h>
 
 #include "platform.h"
 
@@ -22,11 +22,7 @@ struct CopySource {
 template <int kCount, bool kIsReadOnce>
 struct Copies {
   AL_DEVICE void start(int, void* to, CopySource row, int offset) {
-    const uint32_t address = ptx::shared_address(to);
-    const char* const from = row.bytes + offset;
-    const bool exists = row.bytes != nullptr;
-    kIsReadOnce ? ptx::stream_16_async(address, from, exists)
-                : ptx::copy_16_async(address, from, exists);
+    ptx::copy_16_async<kIsReadOnce>(ptx::shared_address(to), row.bytes + offset, row.bytes);
   }
 
   // For each copy of the tile before, ahead of the next `start`.

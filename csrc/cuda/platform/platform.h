@@ -11,10 +11,7 @@
 namespace aiter_like {
 
 constexpr int kWaveSize = 32;
-constexpr int kMaxSharedBytes = (AL_ARCH == 80 || AL_ARCH == 87   ? 163
-                                 : AL_ARCH >= 90 && AL_ARCH < 120 ? 227
-                                                                  : 99) *
-                                1024;
+constexpr int kMaxSharedBytes = AL_SHARED_KIB * 1024;
 // The fp8 flavour that the hardware converts, if any.
 constexpr DType kNativeE4M3 = AL_ARCH >= 89 ? DType::kE4M3 : DType::kOther;
 

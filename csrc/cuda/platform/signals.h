@@ -1,6 +1,7 @@
 // Signals between blocks and between GPUs, on NVIDIA. hip/platform/signals.h is the twin.
 #pragma once
 
+#include <ptx/hopper.h>
 #include <ptx/signals.h>
 
 #include "platform.h"
@@ -16,6 +17,6 @@ AL_DEVICE uint64_t load_relaxed(const uint64_t* word) { return ptx::ld_relaxed_s
 AL_DEVICE uint32_t take_ticket(uint32_t* counter) { return ptx::atom_add_acq_rel_gpu(counter, 1); }
 
 // A hint that `address` will soon be read.
-AL_DEVICE void expect_read(const void* address) { ptx::prefetch_global_l2(address); }
+AL_DEVICE void expect_read(const void* address) { ptx::prefetch_to_l2(address); }
 
 }  // namespace aiter_like

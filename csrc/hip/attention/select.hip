@@ -15,26 +15,24 @@ constexpr bool kHasPingPong = AL_KEY_DIM <= 192;
 constexpr int kPrefillTileRows = kHasPingPong ? kPingPongRows : kPrefillRows;
 
 template <class P>
-using PortableDecode = PortableGqa<WithFp8Queries<P>, 1>;
+using PortableDecode = PortableGqa<P, 1>;
 template <class P>
 using PingPong = CdnaPrefillPingPong<P, IfFp8Scores<P, fp8>, IfFp8Scores<P, fp16>>;
 template <class X>
 using PrefillMatrix = WaveMatrix32<X, std::min(AL_VALUE_DIM, 128)>;
 template <class P>
 using PortablePrefill =
-    PortableGqa<WithFp8Queries<P>, (AL_KEY_DIM > 128 ? 4 : 8), kPrefillTileRows,
+    PortableGqa<P, (AL_KEY_DIM > 128 ? 4 : 8), kPrefillTileRows,
                 PrefillMatrix<IfFp8Scores<P, fp16>>, PrefillMatrix<IfFp8Scores<P, fp8>>>;
 
 // clang-format off
 using GqaKernels = KernelTable<AL_ELEMENT, AttentionParams, kRagged | kWindow | kAnySoftCap, 0,
-  Row<1, PortableDecode,  kDecode  | k16BitQueriesGqaOptions>,
-  Row<1, PortableDecode,  kDecode  | kFp8ScoresGqaOptions>,
-  Row<1, PortableDecode,  kDecode  | kAnyGqaOption>,
-  Row<2, PingPong,        kPrefill | kAnyFormat, kHasPingPong>,
-  Row<2, PingPong,        kPrefill | kFp8Scores, kHasPingPong>,
-  Row<3, PortablePrefill, kPrefill | k16BitQueriesGqaOptions>,
-  Row<3, PortablePrefill, kPrefill | kFp8ScoresGqaOptions>,
-  Row<3, PortablePrefill, kPrefill | kAnyGqaOption>>;
+  Fp8Row<1, PortableDecode,  kDecode  | kFp8GqaOptions>,
+     Row<1, PortableDecode,  kDecode  | kAnyGqaOption>,
+     Row<2, PingPong,        kPrefill | kAnyFormat, kHasPingPong>,
+  Fp8Row<2, PingPong,        kPrefill, kHasPingPong>,
+  Fp8Row<3, PortablePrefill, kPrefill | kFp8GqaOptions>,
+     Row<3, PortablePrefill, kPrefill | kAnyGqaOption>>;
 // clang-format on
 
 // A decode block may need all the registers of one of a compute unit's four SIMDs.

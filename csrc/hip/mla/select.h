@@ -12,18 +12,16 @@ constexpr int kMlaTilesInLds = AL_ARCH == 942 ? 1 : 2;
 
 // clang-format off
 template <class P> using MlaMatrix = IfFp8Scores<P, WaveMatrixFp8, WaveMatrix<typename P::Element, 4>>;
-template <class P> using PortableM16 = PortableMla<WithFp8Queries<P>, 4, kMlaTilesInLds, MlaMatrix<P>>;
+template <class P> using PortableM16 = PortableMla<P, 4, kMlaTilesInLds, MlaMatrix<P>>;
 template <class P> using M64Values = std::conditional_t<AL_ARCH == 942, MlaMatrix<P>, WaveMatrix<IfFp8Scores<P, fp16>, 4>>;
-template <class P> using CdnaM64 = CdnaMlaM64<WithFp8Queries<P>, kMlaTilesInLds, M64Values<P>, MlaMatrix<P>>;
+template <class P> using CdnaM64 = CdnaMlaM64<P, kMlaTilesInLds, M64Values<P>, MlaMatrix<P>>;
 
 template <class X, class Params, Features kKeySource>
 using MlaTable = MlaTableOf<X, Params, kKeySource,
-  Row<1, PortableM16, kM16 | kShortRuns | kAnyFormat>,
-  Row<1, PortableM16, kM16 | kShortRuns | kFp8Scores, kKeySource != kSlotList>,
-  Row<1, PortableM16, kM16 | kShortRuns | kAnyFormat | kFp8Queries>,
-  Row<2, CdnaM64,     kM64 | kShortRuns | kAnyFormat>,
-  Row<2, CdnaM64,     kM64 | kShortRuns | kFp8Scores, kKeySource != kSlotList>,
-  Row<2, CdnaM64,     kM64 | kShortRuns | kAnyFormat | kFp8Queries>>;
+  Fp8Row<1, PortableM16, kM16 | kShortRuns, kKeySource != kSlotList>,
+     Row<1, PortableM16, kM16 | kShortRuns | kAnyFormat | kFp8Queries>,
+  Fp8Row<2, CdnaM64,     kM64 | kShortRuns, kKeySource != kSlotList>,
+     Row<2, CdnaM64,     kM64 | kShortRuns | kAnyFormat | kFp8Queries>>;
 // clang-format on
 
 }  // namespace aiter_like

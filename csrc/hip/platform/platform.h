@@ -12,7 +12,7 @@
 namespace aiter_like {
 
 constexpr int kWaveSize = 64;
-constexpr int kMaxSharedBytes = (AL_ARCH == 942 ? 64 : 160) * 1024;
+constexpr int kMaxSharedBytes = AL_SHARED_KIB * 1024;
 // The fp8 format that the hardware converts.
 constexpr DType kNativeE4M3 = AL_ARCH == 942 ? DType::kE4M3Fnuz : DType::kE4M3;
 

@@ -117,8 +117,9 @@ inline ScaleTensors single_scales(const Call& call,
 template <int kCaches>
 Features mla_features(const MLACore<kCaches>& p) {
   Features features = tile_feature(p.schedule.shape.tile_rows);
-  for (const RowSource& source : p.sources)
-    features |= format_feature(source.latent.data.dtype) | format_feature(source.rope.data.dtype);
+  for (const auto& [latent, rope] : p.sources)
+    features |=
+        format_feature(latent.data.dtype) | (rope.width ? format_feature(rope.data.dtype) : 0);
   return features;
 }
 

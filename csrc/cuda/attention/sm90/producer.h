@@ -110,8 +110,7 @@ class Sm90PrefillProducer {
     await(barriers.empty, at.parity);
     if (lane_id() == 0) {
       shared_.valid[at.stage][warp_] = valid;
-      shared_.needs_mask[at.stage][warp_] =
-          ~valid || !unmasked_.holds_all(first, kWarpKeys);
+      shared_.needs_mask[at.stage][warp_] = ~valid || !unmasked_.holds_all(first, kWarpKeys);
     }
     load(shared_.keys[at.stage], barriers, p_.k, p_.k_map, rows);
     return rows;

@@ -80,11 +80,14 @@ AL_DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity) {
 
 // ---- Copies from global memory. Without `exists` they read nothing and write zeros.
 
+// Of what is read only once, L2 fetches more at a time. There is no eviction hint: with one, ptxas
+// 13.0 emits an illegal instruction if it finds a uniform term in the shared address.
+template <bool kIsReadOnce = false>
 AL_DEVICE void copy_16_async(uint32_t to, const void* from, bool exists) {
   asm volatile(
-      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; "
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::%3B [%0], [%1], 16, p; "
       "}" ::"r"(to),
-      "l"(from), "r"(uint32_t{exists})
+      "l"(from), "r"(uint32_t{exists}), "n"(kIsReadOnce ? 256 : 128)
       : "memory");
 }
 
@@ -164,80 +167,45 @@ AL_DEVICE void wgmma_wait() {
 #define AL_D64 AL_D32(0), AL_D32(8)
 #define AL_D128 AL_D64, AL_D32(16), AL_D32(24)
 
-// d = a b, or with `add` d += a b, for 64 rows and 16 terms. a is registers or a descriptor, and b a
-// descriptor. A row of b in shared memory is one column of d, or in `wgmma_by_rows` one term.
-// i0 to i5 are the operand numbers that follow those of d.
-#define AL_WGMMA(name, by_rows, X, type, n, d_text, d_operands, i0, i1, i2, i3, i4, i5)            \
+// d = a b, or with `add` d += a b, for 64 rows and 32 bytes of terms. a is registers or a
+// descriptor, and b a descriptor. i0 to i5 are the operand numbers that follow those of d.
+#define AL_FROM_REGISTERS(name, X, types, transposes, n, d_text, i0, i1, i2, i3, i4, i5, ...)      \
   AL_DEVICE void name(X, Accumulator<n>& d, const Array<uint32_t, 4>& a, uint64_t b,               \
                       bool add = true) {                                                           \
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #i5 ", 0;"                                     \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" d_text "}, " \
-                 "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", p, 1, 1, " #by_rows "; }"    \
-                 : d_operands                                                                      \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(uint32_t{add}));        \
-  }                                                                                                \
-  AL_DEVICE void name(X, Accumulator<n>& d, uint64_t a, uint64_t b, bool add = true) {             \
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #i2 ", 0;"                                     \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" d_text "}, " \
-                 "%" #i0 ", %" #i1 ", p, 1, 1, 0, " #by_rows "; }"                                 \
-                 : d_operands : "l"(a), "l"(b), "r"(uint32_t{add}));                               \
-  }
-// The same for few columns. In `wgmma_by_columns`, a row of a in shared memory is one term.
-#define AL_WGMMA_FEW(name, by_columns, X, type, n, d_text, i0, i1, i2, ...)                        \
-  AL_DEVICE void name(X, Accumulator<n>& d, uint64_t a, uint64_t b, bool add = true) {             \
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #i2 ", 0;"                                     \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" d_text "}, " \
-                 "%" #i0 ", %" #i1 ", p, 1, 1, " #by_columns ", 0; }"                              \
-                 : __VA_ARGS__ : "l"(a), "l"(b), "r"(uint32_t{add}));                              \
-  }
-#define AL_WGMMA_NARROW(name, by_columns, X, type)                                   \
-  AL_WGMMA_FEW(name, by_columns, X, type, 16, AL_R8, 8, 9, 10, AL_D4(0), AL_D4(1))   \
-  AL_WGMMA_FEW(name, by_columns, X, type, 32, AL_R16, 16, 17, 18, AL_D4(0), AL_D4(1), AL_D4(2), AL_D4(3))
-#define AL_WGMMA_WIDTHS(name, by_rows, X, type)                                    \
-  AL_WGMMA(name, by_rows, X, type, 64, AL_R32, AL_D32(0), 32, 33, 34, 35, 36, 37)  \
-  AL_WGMMA(name, by_rows, X, type, 128, AL_R64, AL_D64, 64, 65, 66, 67, 68, 69)    \
-  AL_WGMMA(name, by_rows, X, type, 256, AL_R128, AL_D128, 128, 129, 130, 131, 132, 133)
-// e4m3 takes 32 terms. A word of a in registers is four of them where it would be two 16-bit ones.
-// Rows in shared memory must run along the terms, and sums keep only about 14 bits.
-#define AL_WGMMA_FP8(n, d_text, i0, i1, i2, i3, i4, i5, ...)                                       \
-  AL_DEVICE void wgmma(fp8, Accumulator<n>& d, const Array<uint32_t, 4>& a, uint64_t b,            \
-                       bool add = true) {                                                          \
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #i5 ", 0;"                                     \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" d_text "}, "         \
-                 "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", p, 1, 1; }"                  \
+                 "wgmma.mma_async.sync.aligned.m64n" #n types " {" d_text "}, "                    \
+                 "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", p, 1, 1" transposes "; }"    \
                  : __VA_ARGS__                                                                     \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(uint32_t{add}));        \
-  }                                                                                                \
-  AL_DEVICE void wgmma(fp8, Accumulator<n>& d, uint64_t a, uint64_t b, bool add = true) {          \
+  }
+#define AL_FROM_SHARED(name, X, types, transposes, n, d_text, i0, i1, i2, i3, i4, i5, ...)         \
+  AL_DEVICE void name(X, Accumulator<n>& d, uint64_t a, uint64_t b, bool add = true) {             \
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #i2 ", 0;"                                     \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" d_text "}, "         \
-                 "%" #i0 ", %" #i1 ", p, 1, 1; }"                                                  \
+                 "wgmma.mma_async.sync.aligned.m64n" #n types " {" d_text "}, "                    \
+                 "%" #i0 ", %" #i1 ", p, 1, 1" transposes "; }"                                    \
                  : __VA_ARGS__ : "l"(a), "l"(b), "r"(uint32_t{add}));                              \
   }
+#define AL_WIDTHS(FORM, ...)                                                                       \
+  FORM(__VA_ARGS__, 16, AL_R8, 8, 9, 10, 11, 12, 13, AL_D4(0), AL_D4(1))                           \
+  FORM(__VA_ARGS__, 32, AL_R16, 16, 17, 18, 19, 20, 21, AL_D4(0), AL_D4(1), AL_D4(2), AL_D4(3))    \
+  FORM(__VA_ARGS__, 64, AL_R32, 32, 33, 34, 35, 36, 37, AL_D32(0))                                 \
+  FORM(__VA_ARGS__, 128, AL_R64, 64, 65, 66, 67, 68, 69, AL_D64)                                   \
+  FORM(__VA_ARGS__, 256, AL_R128, 128, 129, 130, 131, 132, 133, AL_D128)
+#define AL_16_BIT(FORM, name, transposes)                       \
+  AL_WIDTHS(FORM, name, bf16, "k16.f32.bf16.bf16", transposes)  \
+  AL_WIDTHS(FORM, name, fp16, "k16.f32.f16.f16", transposes)
+
+// A row in shared memory runs along the terms. In `wgmma_by_rows` a row of b is one term, and in
+// `wgmma_by_columns` a row of a is.
+AL_16_BIT(AL_FROM_REGISTERS, wgmma, ", 0")
+AL_16_BIT(AL_FROM_SHARED, wgmma, ", 0, 0")
+AL_16_BIT(AL_FROM_REGISTERS, wgmma_by_rows, ", 1")
+AL_16_BIT(AL_FROM_SHARED, wgmma_by_rows, ", 0, 1")
+AL_16_BIT(AL_FROM_SHARED, wgmma_by_columns, ", 1, 0")
+// A word of a in registers is four e4m3 terms where it would be two 16-bit ones. Sums keep only
+// about 14 bits.
+AL_WIDTHS(AL_FROM_REGISTERS, wgmma, fp8, "k32.f32.e4m3.e4m3", "")
+AL_WIDTHS(AL_FROM_SHARED, wgmma, fp8, "k32.f32.e4m3.e4m3", "")
 // clang-format on
-AL_WGMMA_FP8(64, AL_R32, 32, 33, 34, 35, 36, 37, AL_D32(0))
-AL_WGMMA_FP8(128, AL_R64, 64, 65, 66, 67, 68, 69, AL_D64)
-AL_WGMMA_WIDTHS(wgmma, 0, bf16, "bf16")
-AL_WGMMA_WIDTHS(wgmma, 0, fp16, "f16")
-AL_WGMMA_WIDTHS(wgmma_by_rows, 1, bf16, "bf16")
-AL_WGMMA_WIDTHS(wgmma_by_rows, 1, fp16, "f16")
-AL_WGMMA_NARROW(wgmma, 0, bf16, "bf16")
-AL_WGMMA_NARROW(wgmma, 0, fp16, "f16")
-AL_WGMMA_NARROW(wgmma_by_columns, 1, bf16, "bf16")
-AL_WGMMA_NARROW(wgmma_by_columns, 1, fp16, "f16")
-#undef AL_WGMMA_FP8
-#undef AL_WGMMA_NARROW
-#undef AL_WGMMA_FEW
-#undef AL_WGMMA_WIDTHS
-#undef AL_WGMMA
-#undef AL_D128
-#undef AL_D64
-#undef AL_R64
-#undef AL_R128
-#undef AL_R32
-#undef AL_R16
-#undef AL_R8
-#undef AL_D32
-#undef AL_D4
 
 }  // namespace aiter_like::ptx

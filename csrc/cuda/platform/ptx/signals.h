@@ -30,8 +30,4 @@ AL_DEVICE uint32_t atom_add_acq_rel_gpu(uint32_t* address, uint32_t value) {
   return old;
 }
 
-AL_DEVICE void prefetch_global_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 }  // namespace aiter_like::ptx

@@ -90,7 +90,8 @@ inline std::vector<PendingCopy>& pending_copies() {
   return of_thread[threadIdx.x];
 }
 
-inline void copy_16_async(uint32_t to, const void* from, bool exists) {
+template <bool kIsReadOnce = false>
+void copy_16_async(uint32_t to, const void* from, bool exists) {
   if (!exists) from = nullptr;
   if ((to | reinterpret_cast<uintptr_t>(from)) % 16) sim::fail("a cp.async is misaligned");
   std::memset(sim::here.shared + to, 0xFF, 16);

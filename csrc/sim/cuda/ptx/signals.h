@@ -21,6 +21,4 @@ inline uint32_t atom_add_acq_rel_gpu(uint32_t* address, uint32_t value) {
   return __atomic_fetch_add(address, value, __ATOMIC_ACQ_REL);
 }
 
-inline void prefetch_global_l2(const void*) {}
-
 }  // namespace aiter_like::ptx

@@ -1,12 +1,8 @@
 // Kernels that multiply fp8 queries by fp8 keys as they are. Their P V is in fp16, which holds
 // every e4m3 value and is the quickest to widen to: three bits are too few for P.
-//
-// Such a row of a table has kNativeFp8 and kFp8Queries, and so would suit other queries on that
-// cache too. The widening kernel therefore has two rows: one before it without kFp8Queries, and one
-// after it for what is left.
 #pragma once
 
-#include "kernels/attention/common/policy.h"
+#include "kernels/attention/common/kernel_table.h"
 #include "matrix.h"
 
 namespace aiter_like {
@@ -29,8 +25,8 @@ AL_DEVICE Packed<fp16, kCount> e4m3_run_to_fp16(const Packed<fp8, kCount>& value
   return bit_cast<Packed<fp16, kCount>>(words);
 }
 
-// Makes one kernel of the widening kernel's two rows.
-template <class P>
-using WithFp8Queries = Policy<typename P::Element, typename P::Params, P::kFeatures | kFp8Queries>;
+// The row of such a kernel, which suits no other queries.
+template <int kInstance, template <class> class Kernel, Features kOthers, bool kExists = true>
+using Fp8Row = Row<kInstance, Kernel, kOthers | kFp8Scores, kExists, kFp8Queries>;
 
 }  // namespace aiter_like

@@ -9,10 +9,10 @@
 namespace aiter_like {
 
 template <int kInstanceOfRow, template <class> class KernelOfRow, Features kFeaturesOfRow,
-          bool kExistsHere = true>
+          bool kExistsHere = true, Features kNeedsOfRow = 0>
 struct Row {
   static constexpr int kInstance = kInstanceOfRow;
-  static constexpr Features kFeatures = kFeaturesOfRow;
+  static constexpr Features kFeatures = kFeaturesOfRow, kNeeds = kNeedsOfRow;
   static constexpr bool kExists = kExistsHere;  // for this architecture and head size
 
   template <class X, class Params, Features kCommon>
@@ -29,11 +29,11 @@ struct KernelTable {
   template <class Of>
   using KernelOf = typename Of::template Kernel<X, Params, kCommon>;
 
-  // Calls `use` with the first row that `suits`, which is given the row's features.
+  // Calls `use` with the first row that `suits`, which is given what the row has and needs.
   static bool find(auto suits, auto use) {
     const auto visit = [&]<class Next>(Next row) {
       if constexpr (Next::kExists) {
-        if (suits(Next::kFeatures | kCommon)) return use(row), true;
+        if (suits(Next::kFeatures | kCommon, Next::kNeeds)) return use(row), true;
       }
       return false;
     };
@@ -49,7 +49,10 @@ struct KernelTable {
         launch_in_instance<kFirstInstance + Found::kInstance>(p, stream);
       }
     };
-    if (!find([&](Features has) { return !(p.features & ~has); }, launch_row))
+    const auto suits = [&](Features has, Features needs) {
+      return !(p.features & ~has) && !(needs & ~p.features);
+    };
+    if (!find(suits, launch_row))
       runtime::fail("run attention", "no kernel has this combination of options");
   }
 };

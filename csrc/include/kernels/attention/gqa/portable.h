@@ -19,10 +19,8 @@
 
 namespace aiter_like {
 
-// The options of a row with fp8 scores. Rotated keys are no longer fp8.
-constexpr Features kFp8ScoresGqaOptions =
-    (kAnyGqaOption & ~(kAnyFormat | kUnrotatedRows)) | kFp8Scores;
-constexpr Features k16BitQueriesGqaOptions = kAnyGqaOption & ~kFp8Queries;
+// The options of an Fp8Row. Rotated keys are no longer fp8.
+constexpr Features kFp8GqaOptions = kAnyGqaOption & ~(kAnyFormat | kUnrotatedRows);
 
 template <class Policy, int kWaves, int kTileRows = kPrefillRows,
           class WaveMma = IfFp8Scores<Policy, WaveMatrixFp8, WaveMatrix<typename Policy::Element>>,

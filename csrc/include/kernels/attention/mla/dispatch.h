@@ -19,7 +19,8 @@ MLATile mla_tile(int64_t rows) {
   MLATile tile{};
   const auto keep = [&]<class Found>(Found) { tile = Table::KernelOf<Found>::kTile; };
   for (const Features size : {kM16, kM32, kM64}) {
-    if (Table::find([&](Features has) { return has & size; }, keep) && rows <= tile.rows) break;
+    const auto suits = [&](Features has, Features needs) { return has & size && !needs; };
+    if (Table::find(suits, keep) && rows <= tile.rows) break;
   }
   return tile;
 }
