@@ -161,8 +161,14 @@ def _fp8_query_loops(speedup: int) -> Iterator[Loop]:
 
 def _indexer_loops(speedup: int) -> Iterator[Loop]:
     work = {"v_mfma": 64 // speedup, "v_cvt_(pk_f32|scalef32_pk_f16)_fp8": 64}
-    yield Loop("indexer, decode", "indexer", "IndexerScores", 4, 8, 256 * 132, work)
-    yield Loop("indexer, prefill", "indexer", "IndexerScores", 4, 8, 0, work)
+    widened = f"PortableIndexer<fp16.*, {64 * speedup}, 2>"
+    yield Loop("indexer, decode", "indexer", widened, 4, 8, 256 * 132, work)
+    yield Loop("indexer, prefill", "indexer", widened, 4, 8, 0, work)
+    tokens, mfmas = 2 + speedup, 32 // speedup**2
+    loop = partial(Loop, family="indexer", kernel="PortableIndexer<fp8.*, 64, 2>", waves=4, loads=8)
+    yield loop("indexer, decode, fp8 queries", memory_bytes=256 * 132, work={"v_mfma": mfmas})
+    work = {"v_mfma": tokens * mfmas, "global_store": tokens}
+    yield loop("indexer, prefill, fp8 queries", memory_bytes=0, work=work)
 
 
 def _streaming_loops(speedup: int) -> Iterator[Loop]:

@@ -1,17 +1,21 @@
-#include "kernels/attention/indexer/scores.h"
+#include "kernels/attention/indexer/portable.h"
 #include "matrix32.h"
 
 namespace aiter_like {
 
-// Not measured.
-template <int kMostHeads>
-using Indexer = IndexerScores<WaveMatrix32<fp16>, kMostHeads, 2>;
+// Not measured. gfx942's LDS holds two blocks only if each has under 32 KiB.
+template <class X, int kTokens, int kMostHeads>
+using Indexer = PortableIndexer<X, WaveMatrix32<X>, kTokens, kMostHeads, 2>;
 
-// gfx942's LDS holds two blocks only if they leave no room for the most heads.
 void launch(const IndexerParams& p, const Stream& stream) {
-  constexpr int kUsualHeads = AL_ARCH == 942 ? 64 : kIndexerMaxHeads;
-  if (p.requests.heads.divisor <= kUsualHeads) return Indexer<kUsualHeads>::launch(p, stream);
-  Indexer<kIndexerMaxHeads>::launch(p, stream);
+  constexpr int kTokens = AL_ARCH == 942 ? 3 : 4;
+  const bool has_many_heads = p.requests.heads.divisor > 64;
+  if (IndexerOperands<fp8>::suit(p)) {
+    if (has_many_heads) return Indexer<fp8, kTokens / 2, kIndexerMaxHeads>::launch(p, stream);
+    return Indexer<fp8, kTokens, 64>::launch(p, stream);
+  }
+  if (has_many_heads) return Indexer<fp16, 1, kIndexerMaxHeads>::launch(p, stream);
+  Indexer<fp16, 1, AL_ARCH == 942 ? 64 : kIndexerMaxHeads>::launch(p, stream);
 }
 
 }  // namespace aiter_like

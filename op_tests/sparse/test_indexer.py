@@ -13,6 +13,7 @@ from aiter_like.testing import Guards, assert_same_bits, marked
 from aiter_like.testing.indexer.cases import (
     assert_scores_match,
     indexer_arguments,
+    matrix_e4m3,
     run_and_check_indexer,
 )
 from aiter_like.testing.mla.cases import assert_attention_matches
@@ -20,6 +21,11 @@ from aiter_like.testing.quantize import reference as writers
 from aiter_like.testing.sparse.cases import expected_sparse
 
 OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+
+
+@pytest.fixture(params=["bf16", "fp8"])
+def dtype(request, device):
+    return torch.bfloat16 if request.param == "bf16" else matrix_e4m3(device)
 
 
 @given(data=st.data())
@@ -60,18 +66,19 @@ def test_queries_outside_the_range_of_fp16(device, factor):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("dtype", [OCP, FNUZ])
-def test_every_fp8_value_is_read_exactly_and_nan_shows(device, dtype):
+@pytest.mark.parametrize("e4m3", [OCP, FNUZ])
+def test_every_fp8_value_is_read_exactly_and_nan_shows(device, dtype, e4m3):
     bits = torch.arange(256, dtype=torch.uint8, device=device)
     page = torch.cat([bits.repeat_interleave(128), torch.ones(256).to(device).view(torch.uint8)])
-    q = torch.ones(1, 2, 128, dtype=torch.bfloat16, device=device) / 128
+    q = torch.ones(1, 8, 128, dtype=torch.bfloat16, device=device) / 128
     q[0, 1] *= -1
-    weights, table, lens = (torch.tensor(x, device=device) for x in ([[1.0, -1.0]], [[0]], [256]))
-    cache = page.view(1, 256, 132).view(dtype)
+    weights = torch.tensor([[1.0, -1.0] + [0.0] * 6], device=device)
+    table, lens = (torch.tensor(x, device=device) for x in ([[0]], [256]))
+    cache = page.view(1, 256, 132).view(e4m3)
     scores = aiter_like.indexer_scores(
-        q, weights, cache, table, lens, max_kv_len=256, preshuffle=False
+        q.to(dtype), weights, cache, table, lens, max_kv_len=256, preshuffle=False
     )
-    torch.testing.assert_close(scores[0], bits.view(dtype).float(), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(scores[0], bits.view(e4m3).float(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_cache_of_bytes_is_in_the_fp8_format_of_the_device(device):
@@ -80,8 +87,8 @@ def test_a_cache_of_bytes_is_in_the_fp8_format_of_the_device(device):
     assert_scores_match(aiter_like.indexer_scores(**{**a, "k_cache": as_bytes}), a)
 
 
-def test_padding_pages_and_tokens_outside_every_request_are_hidden(device):
-    a = indexer_arguments(device, [100, 50], [2, 3], page_size=16)
+def test_padding_pages_and_tokens_outside_every_request_are_hidden(device, dtype):
+    a = indexer_arguments(device, [100, 50], [2, 3], page_size=16, dtype=dtype)
     a["page_table"][0, 2] = -1
     a["qo_indptr"][0], a["qo_indptr"][2] = 1, 4
     scores = run_and_check_indexer(a)
@@ -97,8 +104,8 @@ def test_padding_pages_and_tokens_outside_every_request_are_hidden(device):
         ("qo_indptr", 1, 9, "qo_indptr decreases or runs past"),
     ],
 )
-def test_bad_indices_are_faults(device, name, at, value, message):
-    a = indexer_arguments(device, [100, 50], [2, 1])
+def test_bad_indices_are_faults(device, dtype, name, at, value, message):
+    a = indexer_arguments(device, [100, 50], [2, 1], dtype=dtype)
     a[name][at] = value
     aiter_like.indexer_scores(**a)
     with pytest.raises(IndexError, match=f"indexer_scores: {message}"):

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import aiter_like
-from aiter_like.device import native_e4m3
 from aiter_like.testing import Guards, assert_same_bits, marked
 from aiter_like.testing.indexer.cases import (
     assert_scores_match,
     indexer_arguments,
+    matrix_e4m3,
     ragged_indexer_arguments,
     run_and_check_indexer,
 )
@@ -20,7 +20,7 @@ OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
 @pytest.fixture(params=["bf16", "fp8"])
 def dtype(request, device):
-    return torch.bfloat16 if request.param == "bf16" else native_e4m3(device)
+    return torch.bfloat16 if request.param == "bf16" else matrix_e4m3(device)
 
 
 @given(data=st.data())
@@ -29,7 +29,7 @@ def test_any_ranges_match_and_stay_inside_the_output(device, on_gpu, data):
         return data.draw(st.sampled_from(choices))
 
     keys = data.draw(st.integers(0, 20000 if on_gpu else 300))
-    tokens, native = data.draw(st.integers(0, 200 if on_gpu else 14)), native_e4m3(device)
+    tokens, native = data.draw(st.integers(0, 200 if on_gpu else 14)), matrix_e4m3(device)
     torch.manual_seed(keys)
     a = ragged_indexer_arguments(
         device,
@@ -50,7 +50,7 @@ def test_any_ranges_match_and_stay_inside_the_output(device, on_gpu, data):
 @pytest.mark.quick
 def test_gathered_keys_score_as_they_do_in_their_pages(device, dtype):
     paged = indexer_arguments(device, [70, 131], [3, 10], dtype=dtype)
-    k = marked((201, 128), torch.uint8, device)
+    k = marked((201, 128), paged["k_cache"].dtype, device)
     k_scale, bounds = marked((201, 4), torch.uint8, device), torch.tensor([0, 70, 201]).to(device)
     aiter_like.cp_gather_indexer_k_quant_cache(
         paged["k_cache"], k, k_scale, paged["page_table"], bounds
@@ -116,7 +116,7 @@ def test_bad_arguments_are_refused_by_name(device, name, change, error, message)
 
 
 def test_it_compiles_whole(device, compile_backend):
-    a = ragged_indexer_arguments(device, [70, 3], [2, 3], dtype=native_e4m3(device))
+    a = ragged_indexer_arguments(device, [70, 3], [2, 3], dtype=matrix_e4m3(device))
     op = aiter_like.ragged_indexer_scores
     assert_same_bits(torch.compile(op, fullgraph=True, backend=compile_backend)(**a), op(**a))
 

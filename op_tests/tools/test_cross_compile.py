@@ -141,8 +141,8 @@ INSTRUCTIONS = {
     ],
     ("sparse", "gfx942"): ["v_mfma_f32_16x16x16_bf16", "v_cvt_pk_f32_fp8"],
     ("sparse", "gfx950"): ["v_mfma_f32_16x16x32_bf16", "v_cvt_scalef32_pk_bf16_fp8"],
-    ("indexer", "gfx942"): ["global_load_dwordx4", "v_mfma_f32_32x32x8_f16"],
-    ("indexer", "gfx950"): ["global_load_dwordx4", "v_mfma_f32_32x32x16_f16"],
+    ("indexer", "gfx942"): ["global_load_dwordx4", "v_mfma_f32_32x32x8_f16", "32x32x16_fp8_fp8"],
+    ("indexer", "gfx950"): ["global_load_dwordx4", "v_mfma_f32_32x32x16_f16", "32x32x64_f8f6f4"],
 }
 
 
@@ -162,7 +162,7 @@ HELD_LOOPS = ["GQA decode", "GQA prefill", "MLA, 16 heads", "MLA, 64 heads", "in
               "MLA, 64 heads, fp8", "sparse MLA, 64 heads, fp8, any scale", "RMS norm",
               "MoE combine", "GQA prefill, heads of 256", "GQA decode, fp8 queries",
               "GQA prefill, fp8 queries", "MLA, 16 heads, fp8 queries",
-              "MLA, 64 heads, fp8 queries"]  # fmt: skip
+              "MLA, 64 heads, fp8 queries", "indexer, decode, fp8 queries"]  # fmt: skip
 
 
 @pytest.mark.parametrize("arch", UNITS)

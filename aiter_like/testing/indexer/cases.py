@@ -1,5 +1,6 @@
 """Inputs for the indexer, and its comparison with the reference."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -9,10 +10,20 @@ from torch import Tensor
 
 import aiter_like
 from aiter_like.device import native_e4m3
+from aiter_like.jit.target import target_for
 from aiter_like.testing.indexer import reference
 from aiter_like.testing.mla.cases import Arguments, mla_arguments
 from aiter_like.testing.quantize.reference import indexer_k_quant_and_cache
 from aiter_like.testing.reference import cast, raw
+
+
+def matrix_e4m3(device: torch.device) -> torch.dtype:
+    """The format that the GPU multiplies, even if it is simulated."""
+    return target_for(device).hardware.fp8 or torch.float8_e4m3fn
+
+
+def _key_format(queries: torch.dtype, device: torch.device) -> torch.dtype:
+    return queries if queries.itemsize == 1 else native_e4m3(device)
 
 
 def indexer_arguments(
@@ -33,7 +44,7 @@ def indexer_arguments(
         **options,
     )  # fmt: skip
     q, keys = dense["q_nope"], dense["ckv_cache"].flatten(0, 1)
-    cache_dtype = cache_dtype or native_e4m3(q.device)
+    cache_dtype = cache_dtype or _key_format(dtype, q.device)
     cache = keys.new_empty((len(keys) // page_size, page_size, 132), dtype=cache_dtype)
     raw(cache).fill_(0xFF)
     slots = torch.arange(len(keys), device=device).masked_fill(keys[:, 0].isnan(), -1)
@@ -69,7 +80,7 @@ def ragged_indexer_arguments(
     return {
         "q": cast(q, dtype),
         "weights": torch.randn(q.shape[:2], device=device),
-        "k": cast(k / k_scale[:, None], cache_dtype or native_e4m3(q.device)),
+        "k": cast(k / k_scale[:, None], cache_dtype or _key_format(dtype, q.device)),
         "k_scale": k_scale,
         "key_begins": torch.tensor(begins, dtype=index_dtype, device=device),
         "key_ends": torch.tensor(ends, dtype=index_dtype, device=device),
@@ -80,11 +91,20 @@ def _op_of(a: Arguments) -> str:
     return "ragged_indexer_scores" if "k" in a else "indexer_scores"
 
 
+def _tolerance(a: Arguments) -> float:
+    """Sums are fp32, but NVIDIA's fp8 instructions keep about 14 bits of a head's 128 products.
+    What the heads lose to that is independent."""
+    q, k = a["q"], a["k"] if "k" in a else a["k_cache"]
+    target = target_for(q.device)
+    is_short = target.vendor == "cuda" and q.dtype == k.dtype == target.hardware.fp8
+    return 2**-9 / math.sqrt(q.shape[1]) if is_short else 1e-6
+
+
 def assert_scores_match(scores: Tensor, a: Arguments) -> None:
-    """Every product is exact, so the only error is that of summing them in fp32."""
+    """Every product is exact, so the only error is that of summing them."""
     inputs = {k: v for k, v in a.items() if k != "out"}
     expected, magnitudes = getattr(reference, _op_of(a))(**inputs)
-    is_close = (scores == expected) | ((scores - expected).abs() <= 1e-6 * magnitudes)
+    is_close = (scores == expected) | ((scores - expected).abs() <= _tolerance(a) * magnitudes)
     assert is_close.all(), f"scores are wrong, the first at {(~is_close).nonzero()[0].tolist()}"
 
 

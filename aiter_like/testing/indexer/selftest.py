@@ -3,9 +3,9 @@ from functools import partial
 
 import torch
 
-from aiter_like.device import native_e4m3
 from aiter_like.testing.indexer.cases import (
     indexer_arguments,
+    matrix_e4m3,
     ragged_indexer_arguments,
     run_and_check_indexer,
 )
@@ -17,7 +17,7 @@ def checks(device: torch.device) -> Checks:
     def score(make: Callable[..., Arguments], q_lens: list[int] | None, dtype: torch.dtype) -> None:
         run_and_check_indexer(make(device, [300, 7], q_lens, dtype=dtype))
 
-    fp8 = native_e4m3(device)
+    fp8 = matrix_e4m3(device)
     yield "decode", partial(score, indexer_arguments, None, torch.bfloat16)
     yield "causal prefill", partial(score, indexer_arguments, [2, 3], torch.bfloat16)
     yield "fp8 decode", partial(score, indexer_arguments, None, fp8)

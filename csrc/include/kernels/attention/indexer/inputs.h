@@ -29,18 +29,6 @@ AL_DEVICE KeyRange causal_keys(const IndexerParams& p, const Request& request, i
   return {0, max(min(request.keys - later_tokens, p.most_keys), 0)};
 }
 
-// A token's request, and the keys of it that the token sees.
-struct VisibleKeys : KeyRange {
-  int request;
-
-  static AL_DEVICE VisibleKeys of(const IndexerParams& p, int token) {
-    if (p.is_ragged()) return {ragged_keys(p, token), 0};
-    const Requests& all = p.requests;
-    const int request = all.qo_indptr ? request_of(all.qo_indptr, all.batch, token) : token;
-    return {causal_keys(p, Request::read(all, request), token), request};
-  }
-};
-
 AL_DEVICE PendingIndex look_up_page(const IndexerParams& p, int request, int key) {
   if (p.is_ragged()) return {0, 0};
   return PendingIndex::load(p.page_table.at(request, p.page_size.div(key)), p.page_table.dtype);
@@ -51,10 +39,10 @@ AL_DEVICE Place place_of(const IndexerParams& p, int key, PendingIndex entry) {
   return is_inside(p.pages, page) ? Place{int(page), p.page_size.divmod(key).remainder} : Place{};
 }
 
-AL_DEVICE float load_weight(const Strided<2>& weights, int token, int head) {
-  if (weights.dtype == DType::kF32) return *weights.at<float>(token, head);
-  return weights.dtype == DType::kBF16 ? widen(*weights.at<bf16>(token, head))
-                                       : widen(*weights.at<fp16>(token, head));
+AL_DEVICE float load_weight(const void* address, DType dtype) {
+  if (dtype == DType::kF32) return *static_cast<const float*>(address);
+  return dtype == DType::kBF16 ? widen(*static_cast<const bf16*>(address))
+                               : widen(*static_cast<const fp16*>(address));
 }
 
 }  // namespace aiter_like
