@@ -18,7 +18,7 @@ _PAST_ANY_CACHE = 2**31 - 1
 
 
 def _window(size: tuple[int | None, int | None], causal: bool) -> tuple[int | None, int | None]:
-    """How many keys before and after its own a query sees: None for all, and at most 0 after."""
+    """How many keys before and after its own a query sees, or None for all."""
     left, right = size
     unbounded = tuple(None if side is None or side < 0 else side for side in size)
     if causal:
@@ -31,8 +31,6 @@ def _window(size: tuple[int | None, int | None], causal: bool) -> tuple[int | No
             f"flash-attention read it as {unbounded}, with no bound where a size is negative; "
             "others take that size as an offset, and some then drop a window that is empty"
         )
-    if right is not None and right > 0:
-        raise NotImplementedError(f"{_OP}: window_size[1] must be None or at most 0, got {right}")
     return left, right
 
 
@@ -148,8 +146,9 @@ def flash_attn_varlen_func(
     if softmax_scale is None:
         softmax_scale = sum(part.shape[-1] for part in (q, qv) if part is not None) ** -0.5
     sinks = None if learnable_sink is None else learnable_sink.float()
+    is_causal = right is not None and right <= 0
     options: dict[str, Any] = {
-        "qo_indptr": cu_seqlens_q, "sm_scale": softmax_scale, "causal": right is not None,
+        "qo_indptr": cu_seqlens_q, "sm_scale": softmax_scale, "causal": is_causal,
         "sinks": sinks, "batch_invariant": seqlen_k_per_split is not None, "return_lse": return_lse,
     }  # fmt: skip
     if qv is not None:
@@ -161,9 +160,10 @@ def flash_attn_varlen_func(
     else:
         refuse_unless_none(f"{_OP} without qv", gather_kv_indices=gather_kv_indices)
         # A window that ends before its query is a causal one over fewer keys.
-        unseen = -(right or 0)
+        unseen = max(-(right or 0), 0)
         options |= {
             "window_left": -1 if left is None else left - unseen,
+            "window_right": -1 if right is None or is_causal else right,
             "logits_soft_cap": softcap,
         }
         if k is not None and cu_seqlens_k is not None and seqused_k is None and not unseen:

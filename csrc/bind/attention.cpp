@@ -12,7 +12,7 @@ using enum DType;
 
 // What a schedule depends on, besides the requests' lengths.
 struct Settings {
-  int64_t heads, kv_heads, window_left;
+  int64_t heads, kv_heads, window_left, window_right;
   bool batch_invariant;
 };
 
@@ -31,6 +31,8 @@ Requests in_sets(Requests requests, const Settings& s, int group_ctas) {
   requests.heads = FastDiv::by(group_ctas * (s.heads / s.kv_heads));
   requests.head_sets = s.kv_heads / group_ctas;
   requests.window_left = s.window_left < kMaxKeys ? s.window_left : -1;
+  if (requests.window_right < 0 && s.window_right < requests.tokens)
+    requests.window_right = s.window_right;
   return requests;
 }
 
@@ -65,6 +67,9 @@ PlanParams prefill_plan(const Call& call, BumpAllocator& memory, const Requests&
 Plans planning(const Call& call, const Requests& requests, const Settings& s,
                const OptionalTensor& schedule) {
   call.require(s.window_left >= -1, "window_left must be at least -1, got ", s.window_left);
+  call.require(s.window_right >= -1, "window_right must be at least -1, got ", s.window_right);
+  call.require(s.window_right <= 0 || requests.window_right < 0, "window_right=", s.window_right,
+               " needs causal=False");
   call.count("batch * kv_heads", (requests.batch + 2) * s.kv_heads + requests.tokens * s.heads);
   const int group = s.heads / s.kv_heads, batch = std::max(requests.batch, 1);
   const int few = kDecodeRows / group, mean = std::max(ceil_div(requests.tokens, batch), 1);
@@ -88,10 +93,10 @@ Plans planning(const Call& call, const Requests& requests, const Settings& s,
 
 AL_OP(plan_gqa_attention, const TensorView& kv_lens, const OptionalTensor& qo_indptr,
       int64_t num_tokens, int64_t num_heads, int64_t num_kv_heads, bool causal, int64_t window_left,
-      bool batch_invariant, const TensorView& schedule) {
+      int64_t window_right, bool batch_invariant, const TensorView& schedule) {
   const Requests requests =
       checked_requests(call, kv_lens, qo_indptr, Dim("num_tokens", num_tokens), num_heads, causal);
-  const Settings settings{num_heads, num_kv_heads, window_left, batch_invariant};
+  const Settings settings{num_heads, num_kv_heads, window_left, window_right, batch_invariant};
   for (const PlanParams& plan : planning(call, requests, settings, schedule))
     launch(plan, call.stream());
 }
@@ -158,7 +163,8 @@ OnTheFlyRope checked_rope(const Call& call, std::optional<double> theta, double 
 Features features_of(const AttentionParams& p) {
   const auto feature = [](Features bit, bool is_used) { return is_used ? bit : 0; };
   return (p.tile_counter ? kPrefill : kDecode) | feature(kRagged, p.page_table.is_ragged) |
-         feature(kWindow, p.requests.window_left >= 0) | feature(kCustomMask, p.mask.is_given) |
+         feature(kWindow, p.requests.window_left >= 0 || p.requests.window_right > 0) |
+         feature(kCustomMask, p.mask.is_given) |
          feature(p.soft_cap > kModestSoftCap ? kLargeSoftCap : kSoftCap, p.soft_cap > 0) |
          feature(kAlibi, p.alibi_slopes) | format_feature(p.k.dtype) |
          feature(kUnrotatedRows, p.rope.is_given) | feature(kFp8Queries, is_fp8(p.q.dtype));
@@ -169,7 +175,7 @@ AL_OP(attention, const TensorView& q, const OptionalTensor& k_cache, const Optio
       const OptionalTensor& k, const OptionalTensor& v, const OptionalTensor& page_table,
       const OptionalTensor& kv_lens, const OptionalTensor& qo_indptr,
       const OptionalTensor& kv_indptr, double sm_scale, bool causal, int64_t window_left,
-      double logits_soft_cap, const OptionalTensor& mask, bool padded_mask,
+      int64_t window_right, double logits_soft_cap, const OptionalTensor& mask, bool padded_mask,
       const OptionalTensor& alibi_slopes, std::optional<double> rope_theta, double rope_scale,
       const OptionalTensor& q_positions, const OptionalTensor& k_offsets,
       const OptionalTensor& q_scale, double q_factor, const OptionalTensor& k_scale,
@@ -219,7 +225,7 @@ AL_OP(attention, const TensorView& q, const OptionalTensor& k_cache, const Optio
       page_table ? checked_requests(call, kv_lens.value(), qo_indptr, tokens, heads, causal)
                  : checked_ragged_requests(call, kv_indptr.value(), qo_indptr.value(), tokens,
                                            heads, call.count("keys", keys.size(0)), causal);
-  const Settings settings{heads, kv_heads, window_left, batch_invariant};
+  const Settings settings{heads, kv_heads, window_left, window_right, batch_invariant};
   AttentionParams p{};
   p.group = FastDiv::by(heads / kv_heads);
   p.page_table = page_table ? checked_page_table(call, *page_table, kv_indptr, *kv_lens, keys)

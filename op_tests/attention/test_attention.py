@@ -64,6 +64,8 @@ def packed(masks):
         ([150, 0, 40], [150, 2, 0], {"heads": 2, "page_size": None}),
         ([290], [33], {"heads": 4, "kv_heads": 1, "cache_dtype": OCP, "window_left": 140}),
         ([20] * 12, [17] * 12, {"heads": 2, "page_size": 5, "causal": False}),
+        ([600, 90], [300, 4], {"heads": 2, "causal": False, "window_left": 64, "window_right": 64}),
+        ([30, 400], [70, 3], {"heads": 2, "page_size": None, "causal": False, "window_right": 1}),
         ([610], [75], {"heads": 4, "kv_heads": 1, "cache_dtype": FNUZ, "batch_invariant": True}),
     ],
 )
@@ -115,6 +117,8 @@ def test_any_options_match_and_stay_inside_the_output(device, on_gpu, data):
     masks = [torch.rand(shape) < 0.4 for shape in shapes]
     flat = torch.cat([mask.flatten() for mask in masks])
     a["mask"] = draw(None, None, None, flat.to(device), packed(masks).to(device))
+    looks_ahead = not a["causal"] or a["mask"] is not None
+    a["window_right"] = draw(-1, 0, 1, 9, 140, 2**40) if looks_ahead else draw(-1, 0)
     guards = Guards()
     a["out"] = guards.around(marked((len(a["q"]), heads, VALUE_DIMS[head_dim]), dtype, device))
     a["q"] = guards.around(a["q"])

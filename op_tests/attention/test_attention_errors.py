@@ -33,6 +33,8 @@ from aiter_like.testing.mla.cases import assert_attention_matches
         ("kv_lens", lambda t: t.float(), TypeError, "kv_lens must"),
         ("kv_lens", lambda t: t.tolist(), TypeError, "kv_lens must be a tensor"),
         ("sm_scale", lambda _: math.nan, ValueError, "sm_scale must be positive"),
+        ("window_right", lambda _: -2, ValueError, "window_right must be at least -1"),
+        ("window_right", lambda _: 2, ValueError, "window_right=2 needs causal=False"),
         ("window_left", lambda _: -2, ValueError, "window_left must be at least -1"),
         ("logits_soft_cap", lambda _: -1.0, ValueError, "logits_soft_cap must"),
         ("k_scale", lambda _: "1", TypeError, "k_scale must be a number or a tensor"),

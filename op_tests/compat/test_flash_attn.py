@@ -30,13 +30,16 @@ def test_ragged_with_a_window_a_cap_and_sinks(device):
         ((3, -3), False, 3, 3),
         ((None, -50), False, 50, 99),
         ((7, None), False, -99, 7),
+        ((4, 3), False, -3, 4),
+        ((None, 2), False, -2, 99),
+        ((4, 3), True, 0, 4),
         ((-1, -1), False, -99, 99),
         ((-1, -1), True, 0, 99),
         ((-1, 0), True, 0, 99),
         ((7, -1), True, 0, 7),
     ],
 )
-def test_a_negative_window_size(device, window, causal, nearest, furthest):
+def test_a_window_size(device, window, causal, nearest, furthest):
     """A query sees the keys from `nearest` to `furthest` before its own."""
     a = attention_arguments(device, [70, 9, 1], [12, 9, 4], page_size=None)
     out, lse = flash_attn_varlen_func(
@@ -131,7 +134,6 @@ def test_a_gathered_key_past_its_requests_pages_is_a_fault(device, is_paged):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"window_size": (4, 4)}, NotImplementedError, "window_size"),
         ({"window_size": (-1, 0)}, ValueError, r"ambiguous.* as \(None, 0\).* as an offset"),
         ({"window_size": (-1, None)}, ValueError, "ambiguous"),
         ({"window_size": (2, -5)}, ValueError, "ambiguous"),

@@ -40,7 +40,7 @@ class _Ragged:
 def _attention(
     q: Tensor, k_cache: Tensor | None, v_cache: Tensor | None, k: Tensor | None, v: Tensor | None,
     page_table: Tensor | None, kv_lens: Tensor | None, qo_indptr: Tensor | None,
-    kv_indptr: Tensor | None, sm_scale: float, causal: bool, window_left: int,
+    kv_indptr: Tensor | None, sm_scale: float, causal: bool, window_left: int, window_right: int,
     logits_soft_cap: float, mask: Tensor | None, padded_mask: bool, alibi_slopes: Tensor | None,
     rope_theta: float | None, rope_scale: float, q_positions: Tensor | None,
     k_offsets: Tensor | None, q_scale: Tensor | None, q_factor: float, k_scale: Tensor | None,
@@ -86,6 +86,7 @@ def paged_attention(
     sm_scale: float | None = None,
     causal: bool = True,
     window_left: int = -1,
+    window_right: int = -1,
     logits_soft_cap: float | None = None,
     mask: Tensor | None = None,
     padded_mask: bool = False,
@@ -121,6 +122,7 @@ def paged_attention(
     sm_scale: by default `head_dim ** -0.5`.
     causal: a query sees no key after its own.
     window_left: unless -1, a query sees at most this many keys before its own.
+    window_right: likewise for keys after its own. More than 0 needs `causal=False` or a `mask`.
     logits_soft_cap: c turns a scaled score s into `c * tanh(s / c)`. None and 0 mean no cap.
     mask: each request's [Lq, Lk], flattened and concatenated; True is visible. Replaces `causal`.
         Either bool, or uint8 with the lowest bit first and each request starting on a new byte.
@@ -158,6 +160,7 @@ def paged_attention(
     schedule = None if plan is None else schedule_of(
         op, plan, head_dim, batch, tokens, heads, batch_invariant,
         indptr_setting(qo_indptr, batch_invariant), causal, q.dtype, kv_heads, window_left,
+        window_right,
     )  # fmt: skip
     if out is None:
         shape = tokens, heads, VALUE_DIMS[head_dim]
@@ -165,8 +168,8 @@ def paged_attention(
     lse = q.new_empty(tokens, heads, dtype=torch.float32) if return_lse else None
     _NATIVE[op][variant](
         q, *keys, qo_indptr, kv_indptr, head_dim**-0.5 if sm_scale is None else sm_scale, causal,
-        window_left, 0.0 if logits_soft_cap is None else logits_soft_cap, mask, padded_mask,
-        alibi_slopes, *(_NO_ROPE if rope is None else _rope_fields(op, rope)),
+        window_left, window_right, 0.0 if logits_soft_cap is None else logits_soft_cap, mask,
+        padded_mask, alibi_slopes, *(_NO_ROPE if rope is None else _rope_fields(op, rope)),
         *(_UNSCALED if q_scale is None else _tensor_and_factor(op, "q_scale", q_scale)),
         *(_UNSCALED if k_scale is None else _tensor_and_factor(op, "k_scale", k_scale)),
         *(_UNSCALED if v_scale is None else _tensor_and_factor(op, "v_scale", v_scale)),

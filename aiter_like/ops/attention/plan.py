@@ -18,7 +18,7 @@ _BYTES_PER_WORK_TILE, _BLOCKS_PER_COMPUTE_UNIT, _FEWEST_TILE_ROWS = 64, 4, 16
 # What a plan must share with a call. Sparse MLA has the first five, and MLA the first seven.
 _SETTINGS = (
     "head_dim", "batch", "num_tokens", "num_heads", "batch_invariant", "qo_indptr", "causal",
-    "dtype", "num_kv_heads", "window_left",
+    "dtype", "num_kv_heads", "window_left", "window_right",
 )  # fmt: skip
 
 
@@ -78,7 +78,7 @@ def _plan_attention(
 
 def _plan_gqa_attention(
     kv_lens: Tensor, qo_indptr: Tensor | None, num_tokens: int, num_heads: int, num_kv_heads: int,
-    causal: bool, window_left: int, batch_invariant: bool, schedule: Tensor,
+    causal: bool, window_left: int, window_right: int, batch_invariant: bool, schedule: Tensor,
 ) -> None: ...  # fmt: skip
 
 
@@ -99,6 +99,7 @@ def plan_attention(
     qo_indptr: Tensor | None = None,
     causal: bool = True,
     window_left: int = -1,
+    window_right: int = -1,
     batch_invariant: bool = False,
 ) -> AttentionPlan:
     """Schedules a step's attention once, for all of its layers to take as `plan=`.
@@ -107,17 +108,18 @@ def plan_attention(
     layer. Planning runs on the device, never synchronises, and can be captured in a graph. The plan
     holds the lengths as they are when it runs: using it after they change is a fault.
 
-    kv_lens, qo_indptr, causal, window_left, batch_invariant: as the attention call will have them.
-        For a call with a `mask`, `causal` is False.
+    kv_lens, qo_indptr, causal, window_left, window_right, batch_invariant: as the attention call
+        will have them. For a call with a `mask`, `causal` is False.
     num_tokens, num_heads: the first two axes of its queries.
     head_dim, dtype: the width and dtype of the queries of `paged_attention` or `ragged_attention`.
         Without `head_dim` the plan is for `mla_attention`, in either dtype.
     """
     (batch,) = checked_shape("plan_attention", "kv_lens", kv_lens, 1)
-    if head_dim is None and (num_kv_heads, window_left) != (1, -1):
+    window = window_left, window_right
+    if head_dim is None and (num_kv_heads, *window) != (1, -1, -1):
         raise ValueError(
             "plan_attention: without head_dim the plan is for MLA, so num_kv_heads must be 1 and "
-            f"window_left -1, got {num_kv_heads} and {window_left}"
+            f"window_left and window_right -1, got {num_kv_heads} and {window}"
         )
     if num_tokens < 0 or num_heads < 1:
         raise ValueError(
@@ -141,9 +143,9 @@ def plan_attention(
         if batch_invariant:  # which schedules requests with few tokens apart
             work_tiles += (_FIXED_SPLITS + 1) * num_kv_heads * (batch + 2)
         schedule = _new_schedule(kv_lens, work_tiles, 3 * _BLOCKS_PER_COMPUTE_UNIT)
-        native(kv_lens, *queries, num_kv_heads, causal, window_left, batch_invariant, schedule)
+        native(kv_lens, *queries, num_kv_heads, causal, *window, batch_invariant, schedule)
     settings = (
         head_dim, batch, num_tokens, num_heads, batch_invariant,
-        indptr_setting(qo_indptr, batch_invariant), causal, dtype, num_kv_heads, window_left,
+        indptr_setting(qo_indptr, batch_invariant), causal, dtype, num_kv_heads, *window,
     )  # fmt: skip
     return AttentionPlan(schedule, settings)

@@ -122,5 +122,9 @@ def attention_plan(a: Arguments) -> aiter_like.AttentionPlan:
         head_dim=head_dim,
         dtype=a["q"].dtype,
         causal=a.get("causal", True) and a.get("mask") is None,
-        **{name: a[name] for name in ("qo_indptr", "window_left", "batch_invariant") if name in a},
+        **{
+            name: a[name]
+            for name in ("qo_indptr", "window_left", "window_right", "batch_invariant")
+            if name in a
+        },
     )

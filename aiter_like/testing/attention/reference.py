@@ -39,6 +39,7 @@ def _attention(
     sm_scale: float | None = None,
     causal: bool = True,
     window_left: int = -1,
+    window_right: int = -1,
     logits_soft_cap: float | None = None,
     mask: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
@@ -88,6 +89,8 @@ def _attention(
             visible = (distance <= 0) | (not causal) if shown is None else shown[rows]
             if window_left >= 0:
                 visible = visible & (distance >= -window_left)
+            if window_right >= 0:
+                visible = visible & (distance <= window_right)
             for kv_head in range(k.shape[1]):
                 heads = slice(kv_head * group, (kv_head + 1) * group)
                 scores = sm_scale * queries[rows, heads] @ k[:, kv_head].T

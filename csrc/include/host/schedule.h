@@ -22,7 +22,7 @@ inline Requests checked_requests(const Call& call, const TensorView& kv_lens,
       .batch = batch,
       .tokens = int(tokens),
       .heads = FastDiv::by(heads),
-      .causal = causal,
+      .window_right = causal ? 0 : -1,
       .bad_length = call.fault(kv_lens, "holds a length outside [0, 2^24]; it was taken as 0"),
       .bad_indptr =
           qo_indptr ? call.fault(*qo_indptr, "decreases or runs past the queries") : Fault{},

@@ -45,7 +45,9 @@ struct Mask {
 
   static AL_DEVICE Range range(const auto& p, const CtaTile& tile, int row) {
     const int position = tile.position(p, row);
-    return {window_begin(p, position), p.requests.causal ? position + 1 : tile.keys};
+    const int ahead = p.requests.window_right;
+    const int end = kHas & kWindow ? min(position + 1 + ahead, tile.keys) : position + 1;
+    return {window_begin(p, position), ahead < 0 ? tile.keys : end};
   }
 
   // The keys that all rows from `first_row` to `last_row` see. They need no mask.

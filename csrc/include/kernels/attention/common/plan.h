@@ -157,7 +157,8 @@ struct Plan {
             splits > 1 ? WorkTilePlace{index / splits, 0} : place_work_tile(p, index, tokens, keys);
         const int later_tokens =
             max(tokens - 1 - all.heads.div(first_row + shape.work_tile_rows() - 1), 0);
-        const int key_end = all.causal ? max(keys - later_tokens, 0) : keys;
+        const int key_end =
+            all.window_right < 0 ? keys : max(keys - max(later_tokens - all.window_right, 0), 0);
         const int key_begin = window_begin(all, keys - tokens + all.heads.div(first_row));
         WorkItem item{.key_begin = key_begin,
                       .key_end = key_end,
