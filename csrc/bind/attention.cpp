@@ -18,7 +18,7 @@ struct Settings {
 
 // A decode tile has as many split-KV warps as it can while each KV head of each request may have a
 // tile in progress. That affects the bits, so with batch_invariant it suits a middling batch.
-int tiles_per_unit(const Call& call, int64_t batch, const Settings& s) {
+int tiles_per_sm(const Call& call, int64_t batch, const Settings& s) {
   constexpr int kMiddlingBatch = 32;
   const int64_t wanted = (s.batch_invariant ? kMiddlingBatch : batch) * s.kv_heads;
   const AttentionVariant built = attention_variant();
@@ -42,7 +42,7 @@ PlanParams decode_plan(const Call& call, BumpAllocator& memory, Requests request
   constexpr int kPartialRows = 512;  // for each request: 128 KiB at a width of 128
   int size = kMaxGroupCtas;
   while (s.kv_heads % size) --size;
-  const int tiles = tiles_per_unit(call, requests.batch, s);
+  const int tiles = tiles_per_sm(call, requests.batch, s);
   const int groups = std::clamp(call.stream().compute_units * tiles / size, 1, kMaxCtaGroups);
   ScheduleShape shape{rows, kDecodeKeys, size, groups, true};
   requests = in_sets(requests, s, size);
@@ -235,7 +235,7 @@ AL_OP(attention, const TensorView& q, const OptionalTensor& k_cache, const Optio
   p.q = strided<2>(q);
   p.k = strided<3>(page_table ? keys : keys.unsqueeze(0));
   p.v = strided<3>(page_table ? values : values.unsqueeze(0));
-  p.tiles_per_unit = tiles_per_unit(call, requests.batch, settings);
+  p.tiles_per_sm = tiles_per_sm(call, requests.batch, settings);
   p.score_scale = checked_scale(score_factor, {&q_scale, &k_scale}, kv_heads);
   p.value_scale = checked_scale(v_factor, {&v_scale}, kv_heads);
   p.mask = checked_mask(call, mask, padded_mask);

@@ -180,7 +180,7 @@ struct SplitKvWarps {
   // A kernel with fewer warps than the schedule counted on gives each tile fewer.
   static void launch(const AttentionParams& p, const Stream& stream) {
     const ScheduleShape& shape = p.schedule.shape;
-    int warps_per_tile = std::max(kWarps / p.tiles_per_unit, 1);
+    int warps_per_tile = std::max(kWarps / p.tiles_per_sm, 1);
     while (kWarps % warps_per_tile) --warps_per_tile;
     const Strided<2>& table = p.page_table.table;
     const int64_t table_bytes =

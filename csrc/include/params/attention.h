@@ -53,7 +53,7 @@ struct AttentionParams : AttentionCore {
 
   Strided<2> q;          // [tokens, heads]
   Strided<3> k, v;       // [pages, page_size, kv_heads]; 16-bit or e4m3
-  int tiles_per_unit;    // decode: how many tiles a compute unit works on at once
+  int tiles_per_sm;      // decode: how many tiles a compute unit works on at once
   int* tile_counter;     // prefill: how many work tiles have been handed out dynamically
   bool is_counter_zero;  // else a kernel of its own comes first
   HeadScale score_scale, value_scale;

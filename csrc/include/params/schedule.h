@@ -64,7 +64,7 @@ struct Requests {
   int batch, tokens;
   int fixed_keys;
   FastDiv heads;
-  int window_right;  // unless negative, a query sees no key further ahead than this: 0 if causal
+  int window_right = -1;  // unless negative, a query sees no key further ahead: 0 if causal
   Fault bad_length, bad_indptr;
   int head_sets = 1;     // `heads` counts those of one set
   int window_left = -1;  // unless negative, a query sees no key further back than this

@@ -78,6 +78,8 @@ struct KeyTileCursor {
   AL_DEVICE KeyTileCursor(const auto& p, const CtaTile& tile)
       : unmasked(uniform(Mask::range(p, tile, 0).end - tile.key_begin)) {}
 
+  AL_DEVICE bool is_cut() const { return Mask::kHidesKeys && unmasked < MLAStage::kRows; }
+
   AL_DEVICE int first_key(const auto& p, const CtaTile& tile) const {
     return Mask::range(p, tile, 0).end - unmasked;
   }

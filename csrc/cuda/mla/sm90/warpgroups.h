@@ -31,8 +31,7 @@ class QkSoftmax {
   // Turns the next tile's scores into P, and leaves that in its stage.
   AL_DEVICE void step(const Params& p, int item, Scores& scores, MLAStage& stage,
                       StageMetadata& metadata) {
-    if (ScoreMod::is_active(p) || ~metadata.valid || cursor_.unmasked < MLAStage::kRows)
-        [[unlikely]] {
+    if (ScoreMod::is_active(p) || ~metadata.valid || cursor_.is_cut()) [[unlikely]] {
       const CtaTile tile = CtaTile::read(p, item);
       AL_UNROLL
       for (int r = 0; r < 2; ++r) {

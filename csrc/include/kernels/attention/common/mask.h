@@ -35,6 +35,7 @@ struct KeyRange {
 template <Features kHas>
 struct Mask {
   using Range = KeyRange<bool(kHas& kWindow)>;
+  static constexpr bool kHidesKeys = !(kHas & kSlotList);  // a list has only visible keys
 
   static AL_DEVICE bool is_custom(const auto& p) { return (kHas & kCustomMask) && p.mask.is_given; }
 
@@ -44,6 +45,7 @@ struct Mask {
   }
 
   static AL_DEVICE Range range(const auto& p, const CtaTile& tile, int row) {
+    if (!kHidesKeys) return {0, INT32_MAX};
     const int position = tile.position(p, row);
     const int ahead = p.requests.window_right;
     const int end = kHas & kWindow ? min(position + 1 + ahead, tile.keys) : position + 1;

@@ -21,7 +21,8 @@ AL_DEVICE uint32_t load_scale_bits(const RowField& field, const char* of_row, in
 }
 
 AL_DEVICE float scale_value(const RowField& field, uint32_t bits) {
-  return field.scales.dtype == DType::kF32 ? bit_cast<float>(bits) : E8M0{bits}.value();
+  const uint32_t e8m0 = bit_cast<uint32_t>(E8M0{bits}.value());  // here, so that there is no branch
+  return bit_cast<float>(field.scales.dtype == DType::kF32 ? bits : e8m0);
 }
 
 // For products of unscaled fp8, where each field has a single scale.
