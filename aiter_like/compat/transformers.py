@@ -7,6 +7,7 @@ that would read those masks otherwise is refused when it is built.
 
 import re
 import sys
+from functools import cache
 from typing import Any
 
 import torch
@@ -97,6 +98,8 @@ def _mask(*, allow_is_causal_skip: bool = True, **arguments: Any) -> Any:
     """Where a causal mask is left out, each layer's `is_causal` stands for it. Only plain decoders
     can be trusted to set that: AIMv2's text encoder and PaliGemma do not."""
     config = arguments.get("config")
+    if objection := _objection_to_config(type(config)):
+        raise NotImplementedError(f'{_OP}: {objection}; give it "eager"')
     is_two_way = getattr(config, "use_bidirectional_attention", None) is True
     is_decoder = hasattr(config, "use_cache") and not is_two_way
     return sdpa_mask(allow_is_causal_skip=allow_is_causal_skip and is_decoder, **arguments)
@@ -121,6 +124,23 @@ def _objection(model: type[PreTrainedModel]) -> str | None:
     if takes_masks and not (model._supports_sdpa or takes_others):
         return "does not take SDPA's masks"
     return None
+
+
+def _descendants(model: type[PreTrainedModel]) -> list[type[PreTrainedModel]]:
+    return [each for child in model.__subclasses__() for each in (child, *_descendants(child))]
+
+
+@cache
+def _shared_objection(config: type) -> str | None:
+    models = [model for model in _descendants(PreTrainedModel) if model.config_class is config]
+    objections = [_objection(model) for model in models]
+    return f"{config.__name__}'s model {objections[0]}" if models and all(objections) else None
+
+
+@torch.compiler.assume_constant_result
+def _objection_to_config(config: type) -> str | None:
+    """A config may get our name after its model was built, as when two models share it."""
+    return _shared_objection(config)
 
 
 # transformers checks a model against its own back ends here, and has no hook for others.

@@ -9,6 +9,7 @@ import collections
 import contextlib
 import ctypes
 import mmap
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -118,4 +119,11 @@ def _forget_the_parent() -> None:
     gpus.clear()
 
 
+def _print_when_a_worker_ends(_: object) -> None:
+    """A forked `multiprocessing` worker skips `atexit`."""
+    multiprocessing.util.Finalize(None, _print_pending, exitpriority=0)
+
+
 os.register_at_fork(after_in_child=_forget_the_parent)
+_print_when_a_worker_ends(words)
+multiprocessing.util.register_after_fork(words, _print_when_a_worker_ends)

@@ -244,6 +244,13 @@ def test_an_index_past_its_table_skips_its_token(device, op, name, padded):
     assert_skipped_with_fault(getattr(aiter_like, op), a, as_padding, name)
 
 
+def test_a_gather_must_be_told_whether_the_cache_is_preshuffled(device):
+    a = cases.gather_arguments(device)
+    del a["preshuffle"]
+    with pytest.raises(TypeError, match="preshuffle"):
+        aiter_like.cp_gather_indexer_k_quant_cache(**a)
+
+
 def test_a_request_longer_than_its_block_table_is_cut_short(device):
     a = cases.gather_arguments(device)
     as_padding = cloned(a)

@@ -299,6 +299,14 @@ def test_a_checkpoint_with_its_own_attention_is_refused(tmp_path):
         AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="aiter_like")
 
 
+def test_such_a_model_is_refused_if_its_config_changes_later():
+    config = AutoConfig.for_model("bloom", vocab_size=200, n_layer=1)
+    model = AutoModelForCausalLM.from_config(config)
+    model.config._attn_implementation = "aiter_like"
+    with pytest.raises(NotImplementedError, match="BloomConfig's model computes attention itself"):
+        model(torch.tensor([[1, 2, 3]]))
+
+
 def test_one_set_of_queries_serves_a_batch_of_keys(device):
     q = torch.randn(1, 4, 3, 64, device=device).bfloat16()
     k, v = torch.randn(2, 2, 4, 9, 64, device=device).bfloat16()

@@ -116,13 +116,16 @@ def test_a_graph_stops_a_call_only_in_a_thread_that_captures(cache, write, repla
 
 
 @pytest.mark.host
-def test_a_fault_that_is_pending_at_exit_is_printed(device):
+@pytest.mark.parametrize("start", ["work()", "get_context('fork').Process(target=work).start()"])
+def test_a_fault_that_is_pending_at_exit_is_printed(device, start):
     script = f"""
 import torch, aiter_like
-torch.set_default_device("{device}")
-cache = torch.zeros(1, 4, 64, dtype=torch.bfloat16)
-row, slots = cache.new_ones(1, 64), torch.tensor([{BAD}])
-aiter_like.concat_and_cache_mla(row[:, :32], row[:, 32:], cache, slots, "auto", None)
+from multiprocessing import get_context
+def work():
+    cache = torch.zeros(1, 4, 64, dtype=torch.bfloat16, device="{device}")
+    row, slots = cache.new_ones(1, 64), torch.tensor([{BAD}], device="{device}")
+    aiter_like.concat_and_cache_mla(row[:, :32], row[:, 32:], cache, slots, "auto", None)
+{start}
 """
     result = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True

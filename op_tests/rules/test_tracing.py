@@ -5,6 +5,7 @@ import torch
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import aiter_like
@@ -143,3 +144,9 @@ def test_fake_tensors_get_a_result_of_the_right_shape(norm_arguments):
 def test_torch_jit_trace_is_refused(norm_arguments):
     with pytest.raises(RuntimeError, match=r"rmsnorm: torch\.jit\.trace cannot record it"):
         torch.jit.trace(norm, tuple(norm_arguments))
+
+
+def test_forward_mode_ad_is_refused(norm_arguments):
+    x, *rest = norm_arguments
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match=r"rmsnorm: .* forward-mode AD"):
+        norm(forward_ad.make_dual(x, torch.ones_like(x)), *rest)

@@ -53,7 +53,7 @@ def test_gathered_keys_score_as_they_do_in_their_pages(device, dtype):
     k = marked((201, 128), paged["k_cache"].dtype, device)
     k_scale, bounds = marked((201, 4), torch.uint8, device), torch.tensor([0, 70, 201]).to(device)
     aiter_like.cp_gather_indexer_k_quant_cache(
-        paged["k_cache"], k, k_scale, paged["page_table"], bounds
+        paged["k_cache"], k, k_scale, paged["page_table"], bounds, preshuffle=False
     )
     ranges = ragged_indexer_arguments(device, [70, 131], [3, 10])
     ranges = ranges["key_begins"], ranges["key_ends"]

@@ -103,19 +103,13 @@ def indexer_k_quant_and_cache(
 
 
 @compile_ops("quantize", mutates=("dst_k", "dst_scale"))
-def _cp_gather_indexer_k_quant_cache(
-    kv_cache: Tensor, dst_k: Tensor, dst_scale: Tensor, block_table: Tensor, cu_seq_lens: Tensor,
-    preshuffle: bool,
-) -> None: ...  # fmt: skip
-
-
 def cp_gather_indexer_k_quant_cache(
     kv_cache: Tensor,
     dst_k: Tensor,
     dst_scale: Tensor,
     block_table: Tensor,
     cu_seq_lens: Tensor,
-    preshuffle: bool = False,
+    preshuffle: bool,
 ) -> None:
     """Copies whole requests out of the indexer's cache, without dequantising.
 
@@ -124,10 +118,8 @@ def cp_gather_indexer_k_quant_cache(
 
     dst_k: [tokens, d].
     dst_scale: fp32 [tokens, groups], or the same memory as bytes.
+    preshuffle: as the cache was written, which its bytes do not record.
     """
-    _cp_gather_indexer_k_quant_cache(
-        kv_cache, dst_k, dst_scale, block_table, cu_seq_lens, preshuffle
-    )
 
 
 @compile_ops(

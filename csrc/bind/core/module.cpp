@@ -23,7 +23,7 @@ std::span<uint64_t> fault_words;  // see jit/faults.py
 int graphs_word;
 py::handle faults, record_writes;
 py::handle is_grad_enabled, has_function_mode, any_requires_grad, increment_version;
-py::handle is_jit_tracing;
+py::handle is_jit_tracing, forward_ad_names, dual_level_name;
 const PyGetSetDef* requires_grad;
 
 // Takes the result of a plain call. On every op's path, pybind11's way of calling would be felt.
@@ -337,6 +337,8 @@ struct BoundOp {
       throw std::runtime_error(
           concat(op, ": torch.jit.trace cannot record it; use torch.compile or torch.export"));
     }
+    if (PyLong_AsLong(PyDict_GetItem(forward_ad_names.ptr(), dual_level_name.ptr())) >= 0)
+      throw std::runtime_error(concat(op, ": it has no derivative, so forward-mode AD is refused"));
     Argument arguments[Export::kMaxParameters];
     Reader reader(op.c_str());
     const std::vector<Operand> operands = read(reader, objects, arguments);
@@ -468,6 +470,9 @@ void initialize(py::handle torch, py::handle faults_module, py::handle record) {
   requires_grad = reinterpret_cast<PyGetSetDescrObject*>(getter.ptr())->d_getset;
   increment_version = keep(core.attr("_increment_version"));
   is_jit_tracing = keep(core.attr("_is_tracing"));
+  forward_ad_names = keep(torch.attr("autograd").attr("forward_ad").attr("__dict__"));
+  dual_level_name = keep(py::str("_current_level"));
+  forward_ad_names[dual_level_name].cast<int>();  // throws if torch no longer keeps it there
 }
 
 }  // namespace
