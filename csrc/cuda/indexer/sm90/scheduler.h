@@ -60,8 +60,9 @@ class Sm90IndexerScheduler {
   AL_DEVICE PricedTile priced(int index) const {
     const Tile tile = Tile::at(p_, index);
     if (tile.tokens == 0) return {tile, index, 1};
-    const int end = tile.keys_of(p_, tile.tokens - 1).end;
-    const int keys = max(end - (p_.is_ragged() ? tile.keys_of(p_, 0).begin : 0), 0);
+    const KeyRange last = tile.keys_of(p_, tile.tokens - 1);
+    const KeyRange first = p_.is_ragged() ? tile.keys_of(p_, 0) : last;
+    const int keys = max(first.end, last.end) - min(first.begin, last.begin);
     const int consumers = tile.tokens > kMostTokens ? 2 : 1;
     return {tile, index, max(kItemCost + ceil_div(keys, kKeys) * consumers, kLeastCost)};
   }

@@ -65,7 +65,7 @@ struct Sm90Indexer {
     launch_kernel<Sm90Indexer>({stream.compute_units}, params, stream);
   }
 
-  // The scheduler's loads depend on one another, so L2 is sent for the small inputs at once.
+  // The scheduler's loads depend on one another, so the small inputs are all prefetched.
   static AL_DEVICE void prefetch_inputs(const Params& p, int thread) {
     constexpr int kApart = 8;
     const Requests& all = p.requests;
@@ -80,8 +80,8 @@ struct Sm90Indexer {
     if (head % kApart == 0) ptx::prefetch_to_l2(p.weights.at(token, head));
   }
 
-  // So it is for the keys, if it can hold them all. A CTA's pages are those that it would read of
-  // full requests, so that they come in the order of their use.
+  // So are the keys, if L2 can hold them. A CTA takes the pages that it would read if all requests
+  // were full, so that they arrive in the order of their use.
   static AL_DEVICE void prefetch_keys(const Params& p, int thread) {
     if (thread >= p.prefetched_pages) return;
     const int page_size = p.page_size.divisor;
@@ -93,7 +93,7 @@ struct Sm90Indexer {
       ptx::prefetch_run_to_l2(p.codes.at(page, 0), page_size * (kIndexerDim + 4));
   }
 
-  // Each warp takes a few, since one would take them all in a row.
+  // Each warp initialises a few, since that instruction serves one lane at a time.
   static AL_DEVICE void init_barriers(const Params& p, Shared& shared, int warp) {
     static_assert(Shared::kStages + Shared::kItems <= kThreads / kWaveSize);
     if (warp < Shared::kStages) {
