@@ -3,6 +3,15 @@
 namespace aiter_like {
 namespace {
 
+// One schedule lets decodes, which wait for memory, run beside prefills, which do not. But if the
+// tokens divide evenly among the requests, its CTA groups are sized for the mean request, and a
+// decode would leave most of its group idle. Drafts are short, and usually do have equal lengths.
+bool may_hide_decodes(const Requests& requests, int mean_rows) {
+  constexpr int kLongestDraft = 4;
+  return requests.batch > 1 && requests.tokens % requests.batch == 0 &&
+         requests.tokens / requests.batch > kLongestDraft && mean_rows > mla_tile(mean_rows).rows;
+}
+
 // The kernel suits the mean request. A batch-invariant result may not depend on that, so then only
 // requests with one token take a small tile.
 Plans planning(const Call& call, const Requests& requests, bool batch_invariant,
@@ -17,9 +26,10 @@ Plans planning(const Call& call, const Requests& requests, bool batch_invariant,
       if (shape.has_cheap_splits) shape.unsplit_keys = kUnsplitKeys;
       return allocate_plan(memory, some, shape, batch_invariant);
     };
-    if (!batch_invariant)
-      return {{plan(requests, ceil_div(requests.tokens * heads, std::max(requests.batch, 1)))}};
-    if (!mla_tile(heads).has_cheap_splits) return {{plan(requests, heads)}};
+    const int rows =
+        batch_invariant ? heads : ceil_div(requests.tokens * heads, std::max(requests.batch, 1));
+    if (batch_invariant ? !mla_tile(rows).has_cheap_splits : !may_hide_decodes(requests, rows))
+      return {{plan(requests, rows)}};
     return Plans::by_request(
         requests, 1, [&](const Requests& some) { return plan(some, heads); },
         [&](const Requests& some) { return plan(some, INT32_MAX); });

@@ -239,6 +239,14 @@ def test_split_results_have_the_same_bits_on_every_run(device, on_gpu):
         assert_same_bits(aiter_like.mla_attention(**a), first)
 
 
+@pytest.mark.parametrize("heads", [16, 72])
+def test_decodes_beside_a_prefill_whose_tokens_divide_evenly(device, heads):
+    a = mla_arguments(device, [400, 90, 0, 33], [1, 18, 1, 0], heads=heads, latent_dim=128)
+    assert_same_bits(
+        run_and_check_mla({**a, "plan": plan_for(a)})[0], aiter_like.mla_attention(**a)
+    )
+
+
 def test_a_long_prefill_chunk(device, on_gpu):
     queries, heads = (4096, 128) if on_gpu else (20, 32)
     a = mla_arguments(device, [queries + 50], [queries], heads=heads)
