@@ -133,7 +133,8 @@ def mla_score_error(a: Arguments) -> float:
     table = a["page_table"]
     some_pages = (table[(table >= 0) & (table < len(ckv))][:1024].long(),)
     k = reference.whole_rows(ckv, kpe, a["ckv_scale"], a.get("kpe_scale"), some_pages)
-    return fp8_score_error(q, k, a["sm_scale"])
+    # The sums are cut off toward zero at each step, and a row has more steps than a head of 128.
+    return fp8_score_error(q, k, a["sm_scale"]) * max(q.shape[-1] / 128, 1) ** 0.5
 
 
 def run_and_check_mla(arguments: Arguments) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@
 #include "kernels/attention/common/kernel_table.h"
 #if AL_HOPPER_KERNELS
 #include "mla/sm90/cp_async.h"
+#include "mla/sm90/fp8/kernel.h"
 #include "mla/sm90/swap_ab.h"
 #include "mla/sm90/tma.h"
 #else
@@ -25,7 +26,13 @@ using MlaTable = MlaTableOf<X, Params, kKeySource,
   Row<3, Sm90MlaSwapAB,  kM32 | kShortRuns | kAnyFormat | kFp8Queries>,
   Row<5, Sm90MlaTma,     kM64 |              k16BitRows, kKeySource != kSlotList>,
   Row<5, Sm90MlaCpAsync, kM64 | kShortRuns | k16BitRows>,
-  Row<4, Sm90MlaCpAsync, kM64 | kShortRuns | kAnyFormat | kFp8Queries>>;
+  Row<4, Sm90MlaCpAsync, kM64 | kShortRuns | kAnyFormat | kFp8Queries>,
+  Row<6, Sm90MlaFp8,     kM16 | kTmaSingleScales, kKeySource != kSlotList>,
+  Row<6, Sm90MlaFp8,     kM32 | kTmaSingleScales, kKeySource != kSlotList>,
+  Row<6, Sm90MlaFp8,     kM64 | kTmaSingleScales, kKeySource != kSlotList>,
+  Row<7, Sm90MlaFp8,     kM16 | kTmaGroupScales,  kKeySource != kSlotList>,
+  Row<7, Sm90MlaFp8,     kM32 | kTmaGroupScales,  kKeySource != kSlotList>,
+  Row<8, Sm90MlaFp8,     kM64 | kTmaGroupScales,  kKeySource != kSlotList>>;
 #else
 template <class P> using PortableM16 = PortableMla<P, 4, 2>;
 template <class P> using PortableM32 = PortableMla<P, 4, 1>;

@@ -38,6 +38,10 @@ enum : Features {
   kUnrotatedRows = 1 << 16,  // RoPE is applied as they are read
   kFp8Queries = 1 << 17,     // in the format of the cache
 
+  // In place of those, for an e4m3 MLA cache that Hopper reads with TMA (cuda/mla/sm90/fp8/).
+  kTmaSingleScales = 1 << 20,
+  kTmaGroupScales = 1 << 21,
+
   kAnySoftCap = kSoftCap | kLargeSoftCap,
   kAnyFp8 = kE4M3Rows | kE4M3FnuzRows,
   kAnyFormat = k16BitRows | kAnyFp8,

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "mla/sm90/producer.h"
+#include "mla/sm90/transposed.h"
 
 namespace aiter_like {
 
@@ -16,7 +17,6 @@ template <class Policy>
 struct Sm90MlaSwapAB {
   AL_USE_POLICY(Policy);
   using Stage = MLAStage;
-  using Layout = AccumulatorLayout;
 
   static constexpr bool kHasFp8 = Format::kHasFp8;
   static constexpr int kRows = tile_rows(Policy::kFeatures);
@@ -58,45 +58,12 @@ struct Sm90MlaSwapAB {
 
   static AL_DEVICE void sync_warpgroup() { ptx::sync_named<kOwnBarrier, kWarpgroup>(); }
 
-  // While a row is scored, every fourth lane has some of it.
-  struct ScoreLanes {
-    static AL_DEVICE int lane_key() { return wave_id() * Layout::kRows + Layout::row(0); }
-    static AL_DEVICE constexpr int key(int i) { return 8 * i; }
-
-    template <class Op>
-    static AL_DEVICE float row_reduce(float value, Op op) {
-      value = op(value, shuffle_xor<4>(value));
-      value = op(value, shuffle_xor<8>(value));
-      return op(value, shuffle_xor<16>(value));
-    }
-  };
-
-  // When it is finished, one lane has all of it.
-  struct OneLane {
-    static AL_DEVICE float row_reduce(float value, auto) { return value; }
-  };
-
-  // Rounds a product's results, and turns them back into the rows of a subtile.
-  template <class T>
-  static AL_DEVICE void transpose(const ptx::Accumulator<kRows>& results, char* rows) {
-    const uint32_t mine = SmemTileSw128::offset(lane_id() / 16 * 8 + lane_id() % 8,
-                                                wave_id() * 2 + lane_id() / 8 % 2);
-    AL_UNROLL
-    for (int step = 0; step < kRowSteps; ++step) {
-      ptx::stmatrix_transposed(
-          ptx::shared_address(rows) + mine + step * 16 * SmemTileSw128::kRowBytes,
-          to_operand<T>(results, step));
-    }
-  }
-
   // One work item.
   struct Attention {
     Array<ptx::Accumulator<kRows>, kValueSubtiles> output{};
-    Array<OnlineSoftmax<ScoreLanes>, kLaneRows> softmax;
+    Array<OnlineSoftmax<TransposedScores>, kLaneRows> softmax;
     Array<typename Keys::MaxLogit, kLaneRows> max_logits;
     KeyTileCursor<Mask> cursor;
-
-    static AL_DEVICE int row(int i) { return Layout::lane_column() + Layout::column(i); }
 
     AL_DEVICE Attention(const Params& p, const CtaTile& tile) : cursor(p, tile) {}
 
@@ -110,16 +77,16 @@ struct Sm90MlaSwapAB {
         scores[i] = {products[0][i], products[1][i]};
         if (ScoreMod::is_active(p)) {
           const CtaTile tile = CtaTile::read(p, item);
-          ScoreMod::template apply<ScoreLanes>(p, tile, row(i), cursor.first_key(p, tile),
-                                               p.sm_scale, scores[i]);
+          ScoreMod::template apply<TransposedScores>(
+              p, tile, transposed_row(i), cursor.first_key(p, tile), p.sm_scale, scores[i]);
         }
-        apply_mask<ScoreLanes>(scores[i], valid);
+        apply_mask<TransposedScores>(scores[i], valid);
       }
       if (cursor.is_cut() && valid >> max(cursor.unmasked, 0)) [[unlikely]] {
         const CtaTile tile = CtaTile::read(p, item);
         AL_UNROLL
         for (int i = 0; i < kLaneRows; ++i)
-          apply_mask<ScoreLanes>(scores[i], cursor.in_range(p, tile, row(i)));
+          apply_mask<TransposedScores>(scores[i], cursor.in_range(p, tile, transposed_row(i)));
       }
       cursor.advance();
       AL_UNROLL
@@ -164,7 +131,7 @@ struct Sm90MlaSwapAB {
         softmax[i].exponentiate(scores[i], scale);
         probs[0][i] = scores[i][0], probs[1][i] = scores[i][1];
       }
-      transpose<X>(probs, to);
+      store_transposed<X>(probs, to);
       ptx::fence_async_proxy();
       sync_warpgroup();
     }
@@ -199,13 +166,13 @@ struct Sm90MlaSwapAB {
       const CtaTile tile = shared.tile;
       AL_UNROLL
       for (int i = 0; i < kLaneRows; ++i) {
-        const float total = ScoreLanes::row_reduce(softmax[i].row_sum, Sum{});
-        if (lane_id() < 4) shared.sums[row(i)][wave_id()] = total;
-        if (threadIdx.x < 4) shared.row_max[row(i)] = softmax[i].row_max;
+        const float total = TransposedScores::row_reduce(softmax[i].row_sum, Sum{});
+        if (lane_id() < 4) shared.sums[transposed_row(i)][wave_id()] = total;
+        if (threadIdx.x < 4) shared.row_max[transposed_row(i)] = softmax[i].row_max;
       }
       AL_UNROLL
       for (int i = 0; i < kLaneRows; ++i)
-        max_logits[i].template finish<ScoreLanes>(p, tile, row(i), lane_id() < 4);
+        max_logits[i].template finish<TransposedScores>(p, tile, transposed_row(i), lane_id() < 4);
       sync_warpgroup();
       const int mine = lane_id() % kRows;
       const OnlineSoftmax<OneLane> whole{shared.row_max[mine],
@@ -214,11 +181,12 @@ struct Sm90MlaSwapAB {
           tile.finish_row(p, mine, whole.finish(p.sm_scale), threadIdx.x < kRows).factor;
       Floats<kLaneRows> factors;
       AL_UNROLL
-      for (int i = 0; i < kLaneRows; ++i) factors[i] = shuffle(factor, row(i));
+      for (int i = 0; i < kLaneRows; ++i) factors[i] = shuffle(factor, transposed_row(i));
       const auto round_to = [&]<class T>(T) {
         AL_UNROLL
         for (int i = 0; i < kValueSubtiles; ++i)
-          transpose<T>({output[i][0] * factors, output[i][1] * factors}, spare(shared, i));
+          store_transposed<T, kLaneRows>({output[i][0] * factors, output[i][1] * factors},
+                                         spare(shared, i));
       };
       if constexpr (kHasFp8) {  // only then may the output have another type
         p.output.out.dtype == DType::kBF16 ? round_to(bf16{}) : round_to(fp16{});

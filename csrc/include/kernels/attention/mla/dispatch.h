@@ -25,7 +25,11 @@ MLATile mla_tile(int64_t rows) {
   return tile;
 }
 
-void launch(const FamilyParams& p, const Stream& stream) {
+void launch(const FamilyParams& given, const Stream& stream) {
+  FamilyParams p = given;
+#if AL_HOPPER_KERNELS
+  p.features = with_tma_format(p);
+#endif
   with_16bit_type(p.dtype, [&]<class X>(X) { MlaKernels<X>::template launch<0>(p, stream); });
 }
 #endif
