@@ -177,7 +177,7 @@ def _streaming_loops(speedup: int) -> Iterator[Loop]:
         return {"v_cvt_pk_bf16|v_cmp_[ou]_f32": 8 * runs // speedup, "global_store_dwordx4": runs}
 
     work = {"v_cvt_pk_fp8": 16, "v_rsq": 1, "v_mov_b32_dpp": 12, "global_store_(byte|dwordx2)": 8}
-    kernel = "FusedMLACache<bf16, TeamRow<16,"
+    kernel = "FusedMLACache<bf16, SubwarpRow<16,"
     rope = {"global_load_dwordx2": 4, "v_fmac?_f32": 8, "global_store_dwordx2": 2}
     yield Loop("fused cache op", "cache", kernel, 3, 8, 8 * (1024 + 520 + 2 * 128), work, rope)
     work = results(4) | {"v_rsq": 1, "s_barrier": 1}

@@ -21,19 +21,19 @@ std::array<Dim, 2> checked_queries(const TensorView& q, const TensorView& weight
   return {tokens, heads};
 }
 
-// `bytes_are_fnuz` is the flavour of codes that come as uint8.
-DType checked_flavour(const TensorView& codes, bool bytes_are_fnuz) {
-  check(codes).dtype({kE4M3, kE4M3Fnuz, kU8});
-  return codes.dtype != kU8 ? codes.dtype : bytes_are_fnuz ? kE4M3Fnuz : kE4M3;
+// `bytes_are_fnuz` is the format of fp8 values that come as uint8.
+DType checked_fp8_format(const TensorView& quantized, bool bytes_are_fnuz) {
+  check(quantized).dtype({kE4M3, kE4M3Fnuz, kU8});
+  return quantized.dtype != kU8 ? quantized.dtype : bytes_are_fnuz ? kE4M3Fnuz : kE4M3;
 }
 
 AL_OP(indexer_scores, const TensorView& q, const TensorView& weights, const TensorView& k_cache,
       const TensorView& page_table, const TensorView& kv_lens, const OptionalTensor& qo_indptr,
       int64_t max_kv_len, bool preshuffle, bool bytes_are_fnuz, const TensorView& out) {
   const auto [tokens, heads] = checked_queries(q, weights);
-  const DType flavour = checked_flavour(k_cache, bytes_are_fnuz);
+  const DType fp8_format = checked_fp8_format(k_cache, bytes_are_fnuz);
   IndexerCache cache(k_cache, kIndexerDim, 1, preshuffle);
-  cache.codes.dtype = flavour;
+  cache.quantized.dtype = fp8_format;
   const Requests requests = checked_requests(call, kv_lens, qo_indptr, tokens, heads, true);
   check(page_table).shape({Dim("batch", requests.batch), any("max_pages")}).dtype(kIndexTypes);
   check(out).shape({tokens, Dim("max_kv_len", max_kv_len)}).dtype({kF32}).dense_rows().writable();
@@ -42,9 +42,9 @@ AL_OP(indexer_scores, const TensorView& q, const TensorView& weights, const Tens
       IndexerParams{
           .q = strided<2>(q),
           .weights = strided<2>(weights),
-          .codes = cache.codes,
+          .quantized = cache.quantized,
           .scales = cache.scales,
-          .is_aligned = has_16_byte_rows(cache.codes),
+          .is_aligned = has_16_byte_rows(cache.quantized),
           .page_table = strided<2>(page_table),
           .page_size = FastDiv::by(page_size),
           .pages = call.bound(page_table, call.count("pages", k_cache.size(0)),
@@ -66,7 +66,7 @@ AL_OP(ragged_indexer_scores, const TensorView& q, const TensorView& weights, con
       bool bytes_are_fnuz, const TensorView& out) {
   const auto [tokens, heads] = checked_queries(q, weights);
   const auto [keys, _] = check(k).dims("keys", "head_dim");
-  const DType flavour = checked_flavour(k, bytes_are_fnuz);
+  const DType fp8_format = checked_fp8_format(k, bytes_are_fnuz);
   check(k).shape({keys, Dim("head_dim", kIndexerDim)}).dense_rows(4);
   check(k).require(keys <= kMaxKeys, "have at most 2^24 keys, got ", keys.size);
   if (k_scale.rank == 2) {
@@ -80,14 +80,14 @@ AL_OP(ragged_indexer_scores, const TensorView& q, const TensorView& weights, con
   check(key_ends).shape({tokens}).dtype(kIndexTypes);
   check(out).shape({tokens, keys}).dtype({kF32}).dense_rows().writable();
   call.count("tokens * heads", tokens * heads);
-  const CodeRows codes{{k.data, {0, keys > 1 ? k.stride(0) : 0}, flavour}, false};
+  const QuantizedRows quantized{{k.data, {0, keys > 1 ? k.stride(0) : 0}, fp8_format}, false};
   launch(
       IndexerParams{
           .q = strided<2>(q),
           .weights = strided<2>(weights),
-          .codes = codes,
+          .quantized = quantized,
           .scales = {k_scale.data, {0, k_scale.stride(0) * k_scale.item_bytes, 4}, kF32},
-          .is_aligned = has_16_byte_rows(codes),
+          .is_aligned = has_16_byte_rows(quantized),
           .page_size = FastDiv::by(keys),
           .pages = {1},
           .requests = {.tokens = int(tokens), .heads = FastDiv::by(heads)},

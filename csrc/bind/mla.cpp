@@ -51,8 +51,9 @@ bool has_short_runs(const MLAParams& p) {
          p.page_table.page_size.divisor % kMLARunRows;
 }
 
-// Whether every field holds fp8 codes of one format, with a single scale. Scores are then products
-// of codes: q_scale * ckv_scale times those of the latent parts, and likewise for the rope parts.
+// Whether every field holds fp8 values of one format, with a single scale. Scores are then products
+// of fp8 values: q_scale * ckv_scale times those of the latent parts, and likewise for the rope
+// parts.
 bool has_fp8_operands(const SourceTensors& queries, const SourceTensors& cache) {
   const DType format = queries.latent.dtype;
   const auto suits = [&](const SourceTensors& t) {

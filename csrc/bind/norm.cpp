@@ -107,7 +107,7 @@ void rmsnorm_dynamic_quant(const Call& call, const TensorView& input,
   if (group_size) log2_group_size(call, "group_size, unless 0,", group_size, width);
   p.scales = written_scales(scale.rank == 1 ? scale.unsqueeze(1) : scale, tokens, width, group_size,
                             shuffle_scale);
-  p.rule = ScaleRule::for_codes(out.dtype, 1e-10f, scale.dtype != kF32);
+  p.rule = ScaleRule::for_dtype(out.dtype, 1e-10f, scale.dtype != kF32);
   p.group_size = int(group_size);
   launch(p, call.stream());
 }

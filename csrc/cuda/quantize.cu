@@ -9,14 +9,14 @@ void launch(const GroupQuantParams& p, const Stream& stream) {
   with_16bit_type(p.input.dtype, [&]<class X>(X) { GroupQuant<X, 128, 2>::launch(p, stream); });
 }
 
-void launch(const GatherCodesParams& p, const Stream& stream) {
+void launch(const GatherQuantizedParams& p, const Stream& stream) {
   GatherQuantized<128, 64, 4>::launch(p, stream);
 }
 
 // Scattered rows gain from more resident blocks, up to the most that do not spill, and dense rows
 // from more registers.
 void launch(const NormRopeQuantParams& p, const Stream& stream) {
-  using Row = TeamRow<16, 4>;
+  using Row = SubwarpRow<16, 4>;
   with_16bit_type(p.dtype, [&]<class X>(X) {
     constexpr int kMostBlocks = AL_ARCH == 90 && std::is_same_v<X, bf16> ? 8 : 6;
     if (p.paged.slots) return NormRopeQuant<X, Row, 128, kMostBlocks>::launch(p, stream);

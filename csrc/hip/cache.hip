@@ -6,14 +6,15 @@ namespace aiter_like {
 // Not measured. Subwarps of 16 lanes reduce with DPP alone, and keep four 16-byte loads in flight.
 void launch(const FusedMLACacheParams& p, const Stream& stream) {
   with_16bit_type(p.dtype, [&]<class X>(X) {
-    if (p.latent_dim <= 512) return FusedMLACache<X, TeamRow<16, 4>, 8, 4>::launch(p, stream);
-    FusedMLACache<X, TeamRow<32, 4>, 8, 2>::launch(p, stream);
+    if (p.latent_dim <= 512) return FusedMLACache<X, SubwarpRow<16, 4>, 8, 4>::launch(p, stream);
+    FusedMLACache<X, SubwarpRow<32, 4>, 8, 2>::launch(p, stream);
   });
 }
 
 void launch(const GatherMLACacheParams& p, const Stream& stream) {
-  with_16bit_type(p.out.dtype,
-                  [&]<class X>(X) { GatherMLACache<X, TeamRow<16, 4>, 256>::launch(p, stream); });
+  with_16bit_type(p.out.dtype, [&]<class X>(X) {
+    GatherMLACache<X, SubwarpRow<16, 4>, 256>::launch(p, stream);
+  });
 }
 
 }  // namespace aiter_like

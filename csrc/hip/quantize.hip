@@ -9,13 +9,13 @@ void launch(const GroupQuantParams& p, const Stream& stream) {
   with_16bit_type(p.input.dtype, [&]<class X>(X) { GroupQuant<X, 256, 2>::launch(p, stream); });
 }
 
-void launch(const GatherCodesParams& p, const Stream& stream) {
+void launch(const GatherQuantizedParams& p, const Stream& stream) {
   GatherQuantized<256, 128, 4>::launch(p, stream);
 }
 
 void launch(const NormRopeQuantParams& p, const Stream& stream) {
-  with_16bit_type(p.dtype,
-                  [&]<class X>(X) { NormRopeQuant<X, TeamRow<16, 4>, 256, 4>::launch(p, stream); });
+  with_16bit_type(
+      p.dtype, [&]<class X>(X) { NormRopeQuant<X, SubwarpRow<16, 4>, 256, 4>::launch(p, stream); });
 }
 
 }  // namespace aiter_like

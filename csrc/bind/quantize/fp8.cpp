@@ -15,14 +15,14 @@ constexpr int kChunk = 8;  // what rows of 16-bit inputs must be aligned to, in 
 void launch_group_quant(const Call& call, GroupQuantParams p, int64_t tokens, int64_t width,
                         int log2_group, float least_amax, bool is_power_of_two) {
   const int runs =
-      call.count("the width", round_up(width + p.tail_width, 1 << log2_group)) / kCodeRun;
+      call.count("the width", round_up(width + p.tail_width, 1 << log2_group)) / kQuantizedRun;
   call.count("tokens * width / 16", tokens * runs);
-  p.rule = ScaleRule::for_codes(p.codes.dtype, least_amax, is_power_of_two);
+  p.rule = ScaleRule::for_dtype(p.quantized.dtype, least_amax, is_power_of_two);
   p.token_runs = FastDiv::by(runs);
   p.tokens = int(tokens);
   p.width = int(width);
   p.log2_group_size = log2_group;
-  p.is_aligned = has_16_byte_rows(p.codes) && has_16_byte_rows(p.tail_out);
+  p.is_aligned = has_16_byte_rows(p.quantized) && has_16_byte_rows(p.tail_out);
   launch(p, call.stream());
 }
 
@@ -56,7 +56,7 @@ void dynamic_per_group_scaled_quant(const Call& call, const TensorView& out,
       call,
       {
           .input = strided<1>(as_rows(input)),
-          .codes = {strided<2>(as_rows(out).unsqueeze(1))},
+          .quantized = {strided<2>(as_rows(out).unsqueeze(1))},
           .scales = written_scales(as_rows(scales), rows, width, group_size, shuffle_scale),
           .token_limit = num_rows ? num_rows->as<int32_t>() : nullptr,
           .limit_factor = call.count("num_rows_factor", num_rows_factor),
@@ -86,7 +86,7 @@ void quantize_and_cache_mla(const Call& call, const TensorView& kv_c, const Tens
   const int log2_group = log2_group_size(call, "the layout's group size", group_size, latent_dim);
   const GroupQuantParams p{
       .input = strided<1>(kv_c),
-      .codes = {pages.field(ckv_block, ckv_offset, ckv_row, kE4M3)},
+      .quantized = {pages.field(ckv_block, ckv_offset, ckv_row, kE4M3)},
       .scales = pages.scales(scale_block, scale_offset, scale_row, scale_bytes == 4 ? kF32 : kE8M0),
       .tail = strided<1>(k_pe),
       .tail_out = pages.field(kpe_block, kpe_offset, kpe_row, kBF16),
@@ -113,10 +113,10 @@ void indexer_k_quant_and_cache(const Call& call, const TensorView& k, const Tens
                format, "'");
   check(kv_cache).dtype({kE4M3, kE4M3Fnuz, kU8}).writable();
   IndexerCache cache(kv_cache, head_dim, head_dim >> log2_group, preshuffle);
-  if (kv_cache.dtype == kU8) cache.codes.dtype = bytes_are_fnuz ? kE4M3Fnuz : kE4M3;
+  if (kv_cache.dtype == kU8) cache.quantized.dtype = bytes_are_fnuz ? kE4M3Fnuz : kE4M3;
   const GroupQuantParams p{
       .input = strided<1>(k),
-      .codes = cache.codes,
+      .quantized = cache.quantized,
       .scales = cache.scales,
       .paged = paged_slots(call, slot_mapping, kv_cache),
   };
@@ -136,10 +136,10 @@ void cp_gather_indexer_k_quant_cache(const Call& call, const TensorView& kv_cach
   check(dst_scale).shape({tokens, any("groups")}).dtype({kF32, kU8, kE4M3, kE4M3Fnuz});
   check(dst_scale).dense_rows(4 / dst_scale.item_bytes).writable();
   const int64_t scale_bytes = dst_scale.size(1) * dst_scale.item_bytes, groups = scale_bytes / 4;
-  check(dst_scale).require(
-      scale_bytes % 4 == 0 && groups > 0 && head_dim > 0 && head_dim % (groups * kCodeRun) == 0,
-      "hold fp32 scales that split ", head_dim, " into multiples of 16, got ", scale_bytes,
-      " bytes a row");
+  check(dst_scale).require(scale_bytes % 4 == 0 && groups > 0 && head_dim > 0 &&
+                               head_dim % (groups * kQuantizedRun) == 0,
+                           "hold fp32 scales that split ", head_dim, " into multiples of 16, got ",
+                           scale_bytes, " bytes a row");
   const IndexerCache cache(kv_cache, head_dim, groups, preshuffle);
   check(kv_cache).require(kv_cache.size(1) > 0, "have a page size of at least 1");
   const auto [batch, max_pages] = check(block_table).dims("batch", "max_pages");
@@ -147,10 +147,10 @@ void cp_gather_indexer_k_quant_cache(const Call& call, const TensorView& kv_cach
   check(cu_seq_lens).shape({Dim("batch+1", batch + 1)}).dtype(kIndexTypes);
   call.count("head_dim * 16", head_dim * 16);
   launch(
-      GatherCodesParams{
-          .codes = cache.codes,
+      GatherQuantizedParams{
+          .quantized = cache.quantized,
           .scales = cache.scales,
-          .codes_out = strided<1>(dst_k),
+          .quantized_out = strided<1>(dst_k),
           .scales_out = strided<1>(dst_scale),
           .page_table = strided<2>(block_table),
           .indptr = indices(cu_seq_lens),
@@ -161,11 +161,11 @@ void cp_gather_indexer_k_quant_cache(const Call& call, const TensorView& kv_cach
           .page_count = call.bound(block_table, call.count("pages", kv_cache.size(0)),
                                    "holds a page past the cache; its tokens were skipped"),
           .page_size = FastDiv::by(call.count("page_size", kv_cache.size(1))),
-          .token_runs = FastDiv::by(head_dim / kCodeRun),
+          .token_runs = FastDiv::by(head_dim / kQuantizedRun),
           .tokens = call.count("tokens", tokens),
           .batch = call.count("batch", batch),
           .groups = int(groups),
-          .is_aligned = has_16_byte_rows(cache.codes) && has_16_byte_rows(strided<1>(dst_k)),
+          .is_aligned = has_16_byte_rows(cache.quantized) && has_16_byte_rows(strided<1>(dst_k)),
       },
       call.stream());
 }

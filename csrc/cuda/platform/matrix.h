@@ -28,7 +28,7 @@ struct AccumulatorLayout {
 
   template <class Op>
   static AL_DEVICE float row_reduce(float value, Op op) {
-    return team_reduce<4>(value, op);
+    return subwarp_reduce<4>(value, op);
   }
 };
 
@@ -61,7 +61,7 @@ struct Fp16Range {
 
   // After the whole row has been seen. Returns what undoes the scaling.
   AL_DEVICE float settle() {
-    const int exponent = (bit_cast<int>(team_reduce<4>(top, Max{})) >> 23) - 127 - 14;
+    const int exponent = (bit_cast<int>(subwarp_reduce<4>(top, Max{})) >> 23) - 127 - 14;
     factor = power_of_two(-exponent);
     return power_of_two(exponent);
   }

@@ -12,7 +12,7 @@ namespace aiter_like {
 
 constexpr int kWaveSize = 32;
 constexpr int kMaxSharedBytes = AL_SHARED_KIB * 1024;
-// The fp8 flavour that the hardware converts, if any.
+// The fp8 format that the hardware converts, if any.
 constexpr DType kNativeE4M3 = AL_ARCH >= 89 ? DType::kE4M3 : DType::kOther;
 
 // ---- Lanes. Every lane of the wave must reach a cross-lane operation together.
@@ -73,11 +73,11 @@ AL_DEVICE uint32_t pack_native_e4m3(const Floats<4>& x) {
     return ptx::cvt_e4m3x2(x[0], x[1]) | uint32_t{ptx::cvt_e4m3x2(x[2], x[3])} << 16;
 }
 
-AL_DEVICE Floats<4> unpack_native_e4m3(uint32_t codes) {
+AL_DEVICE Floats<4> unpack_native_e4m3(uint32_t quantized) {
   if constexpr (kNativeE4M3 == DType::kOther) {
     __builtin_unreachable();
   } else {
-    const Array<uint32_t, 2> pairs = ptx::cvt_f16x2_e4m3x2(codes);
+    const Array<uint32_t, 2> pairs = ptx::cvt_f16x2_e4m3x2(quantized);
     const Floats<2> low = unpack_pair(fp16{}, pairs[0]), high = unpack_pair(fp16{}, pairs[1]);
     return {low[0], low[1], high[0], high[1]};
   }

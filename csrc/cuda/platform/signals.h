@@ -14,7 +14,9 @@ AL_DEVICE uint64_t load_acquire(const uint64_t* word) { return ptx::ld_acquire_s
 AL_DEVICE uint64_t load_relaxed(const uint64_t* word) { return ptx::ld_relaxed_sys(word); }
 
 // Counts up, with release and acquire among this GPU's blocks. Returns the count before.
-AL_DEVICE uint32_t take_ticket(uint32_t* counter) { return ptx::atom_add_acq_rel_gpu(counter, 1); }
+AL_DEVICE uint32_t fetch_increment(uint32_t* counter) {
+  return ptx::atom_add_acq_rel_gpu(counter, 1);
+}
 
 // A hint that `address` will soon be read.
 AL_DEVICE void expect_read(const void* address) { ptx::prefetch_to_l2(address); }

@@ -33,22 +33,23 @@ AL_DEVICE uint32_t exact_fp16_pair(float low, float high) {
   return bit_cast<uint32_t>(__builtin_amdgcn_cvt_pkrtz(low, high));
 }
 
-// Two codes of the hardware's own format, which fp16 holds exactly.
+// Two fp8 values of the hardware's own format, which fp16 holds exactly.
 template <bool kUpperHalf>
-AL_DEVICE uint32_t e4m3_pair_to_fp16(uint32_t codes) {
+AL_DEVICE uint32_t e4m3_pair_to_fp16(uint32_t quantized) {
 #if AL_ARCH == 950
-  return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(codes, 1.f, kUpperHalf));
+  return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(quantized, 1.f, kUpperHalf));
 #else
-  const auto pair = __builtin_amdgcn_cvt_pk_f32_fp8(codes, kUpperHalf);
+  const auto pair = __builtin_amdgcn_cvt_pk_f32_fp8(quantized, kUpperHalf);
   return exact_fp16_pair(pair[0], pair[1]);
 #endif
 }
 
 #if AL_ARCH == 950
-// Two codes times `power`, of which only the exponent is read.
+// Two fp8 values times `power`, of which only the exponent is read.
 template <bool kUpperHalf>
-AL_DEVICE uint32_t e4m3_pair_to_bf16(uint32_t codes, float power) {
-  return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(codes, power, kUpperHalf));
+AL_DEVICE uint32_t e4m3_pair_to_bf16(uint32_t quantized, float power) {
+  return bit_cast<uint32_t>(
+      __builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(quantized, power, kUpperHalf));
 }
 #endif
 

@@ -15,8 +15,8 @@
 namespace aiter_like {
 
 // Four fp8 values in the hardware's own format, which fp16 holds exactly.
-AL_DEVICE Packed<fp16, 4> native_e4m3_to_fp16(uint32_t codes) {
-  return {amdgcn::e4m3_pair_to_fp16<false>(codes), amdgcn::e4m3_pair_to_fp16<true>(codes)};
+AL_DEVICE Packed<fp16, 4> native_e4m3_to_fp16(uint32_t quantized) {
+  return {amdgcn::e4m3_pair_to_fp16<false>(quantized), amdgcn::e4m3_pair_to_fp16<true>(quantized)};
 }
 
 // A lane's terms in the quickest MFMA for X.

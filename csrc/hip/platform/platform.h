@@ -126,9 +126,9 @@ AL_DEVICE uint32_t pack_native_e4m3(Floats<4> x) {
   return __builtin_amdgcn_cvt_pk_fp8_f32(x[2], x[3], low, true);
 }
 
-AL_DEVICE Floats<4> unpack_native_e4m3(uint32_t codes) {
-  const auto low = __builtin_amdgcn_cvt_pk_f32_fp8(codes, false);
-  const auto high = __builtin_amdgcn_cvt_pk_f32_fp8(codes, true);
+AL_DEVICE Floats<4> unpack_native_e4m3(uint32_t quantized) {
+  const auto low = __builtin_amdgcn_cvt_pk_f32_fp8(quantized, false);
+  const auto high = __builtin_amdgcn_cvt_pk_f32_fp8(quantized, true);
   return {low[0], low[1], high[0], high[1]};
 }
 

@@ -18,7 +18,7 @@ AL_DEVICE uint64_t load_relaxed(const uint64_t* word) {
 
 // Counts up, with release and acquire. Returns the count before. Each chiplet has its own L2, so
 // the release is at system scope too: a later one by another block could not write this L2 back.
-AL_DEVICE uint32_t take_ticket(uint32_t* counter) {
+AL_DEVICE uint32_t fetch_increment(uint32_t* counter) {
   return __atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL);
 }
 

@@ -44,14 +44,14 @@ class PackedPages {
 
 struct IndexerCache {
   PackedPages pages;
-  CodeRows codes;
+  QuantizedRows quantized;
   Strided<3> scales;
 
   IndexerCache(const TensorView& cache, int64_t width, int64_t groups, bool preshuffle)
       : pages(cache, Dim("head_dim+4*groups", width + 4 * groups)),
-        codes{pages.field(0, 0, width, cache.dtype), preshuffle},
+        quantized{pages.field(0, 0, width, cache.dtype), preshuffle},
         scales(pages.scales(width, 0, 4 * groups, DType::kF32)) {
-    check(cache).require(!preshuffle || pages.page_size() % kCodeRun == 0,
+    check(cache).require(!preshuffle || pages.page_size() % kQuantizedRun == 0,
                          "have a page size that is a multiple of 16 with preshuffle, got ",
                          pages.page_size());
   }

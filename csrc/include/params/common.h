@@ -42,7 +42,7 @@ struct bf16 {
 struct fp16 {
   uint16_t bits;
 };
-struct fp8 {  // the flavour is a run-time DType
+struct fp8 {  // the format is a run-time DType
   uint8_t bits;
 };
 

@@ -10,11 +10,11 @@ constexpr int kIndexerDim = 128, kIndexerMaxHeads = 128;
 
 // Ragged keys are one page without a table, and belong to no request.
 struct IndexerParams {
-  Strided<2> q;        // [tokens, heads, kIndexerDim], 16-bit or e4m3
-  Strided<2> weights;  // [tokens, heads], 16-bit or fp32
-  CodeRows codes;      // [pages, page_size, kIndexerDim]
-  Strided<3> scales;   // [pages, page_size, 1], fp32
-  bool is_aligned;     // every run of codes starts at a multiple of 16 bytes
+  Strided<2> q;             // [tokens, heads, kIndexerDim], 16-bit or e4m3
+  Strided<2> weights;       // [tokens, heads], 16-bit or fp32
+  QuantizedRows quantized;  // [pages, page_size, kIndexerDim]
+  Strided<3> scales;        // [pages, page_size, 1], fp32
+  bool is_aligned;          // every run of fp8 values starts at a multiple of 16 bytes
   Strided<2> page_table;
   FastDiv page_size;
   Bound pages;

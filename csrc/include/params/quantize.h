@@ -7,42 +7,42 @@
 
 namespace aiter_like {
 
-constexpr int kCodeRun = 16;  // codes that a thread moves at once
+constexpr int kQuantizedRun = 16;  // fp8 values that a thread moves at once
 
-// Rows of one-byte codes, [pages, page_size, width]. In a preshuffled page, code (r, j) is at
+// Rows of one-byte values, [pages, page_size, width]. In a preshuffled page, value (r, j) is at
 // r / 16 * 16 * width + j / 16 * 256 + r % 16 * 16 + j % 16.
-struct CodeRows : Strided<2> {
+struct QuantizedRows : Strided<2> {
   bool is_preshuffled;
 
-  // `column` is a multiple of kCodeRun.
+  // `column` is a multiple of kQuantizedRun.
   AL_HOST_DEVICE char* run_at(int page, int row, int column) const {
     if (!is_preshuffled) return at(page, row) + column;
-    return at(page, row & -kCodeRun) + (column + row % kCodeRun) * kCodeRun;
+    return at(page, row & -kQuantizedRun) + (column + row % kQuantizedRun) * kQuantizedRun;
   }
 };
 
 // Without slots, token t goes to row 0 of page t.
 struct GroupQuantParams {
-  Strided<1> input;     // [tokens, width], 16-bit
-  CodeRows codes;       // fp8 or int8
-  Strided<3> scales;    // [pages, page_size, groups], fp32 or e8m0
-  Strided<1> tail;      // [tokens, tail_width], optional: stored unquantised, as bf16
-  Strided<2> tail_out;  // [pages, page_size, tail_width]
+  Strided<1> input;         // [tokens, width], 16-bit
+  QuantizedRows quantized;  // fp8 or int8
+  Strided<3> scales;        // [pages, page_size, groups], fp32 or e8m0
+  Strided<1> tail;          // [tokens, tail_width], optional: stored unquantised, as bf16
+  Strided<2> tail_out;      // [pages, page_size, tail_width]
   PagedSlots paged;
   const int32_t* token_limit;  // optional: only *token_limit * limit_factor tokens are written
   int limit_factor;
   ScaleRule rule;
-  FastDiv token_runs;  // of kCodeRun elements: the codes, the tail, then up to a whole group
+  FastDiv token_runs;  // the quantised part, the tail, then up to a whole group
   int tokens, width, tail_width;
   int log2_group_size;
   int padded_groups;  // one-byte scales are padded with zeros to this many
   bool is_aligned;    // output rows start at multiples of 16 bytes, not only of 4
 };
 
-struct GatherCodesParams {
-  CodeRows codes;
+struct GatherQuantizedParams {
+  QuantizedRows quantized;
   Strided<3> scales;                    // [pages, page_size, groups], fp32
-  Strided<1> codes_out;                 // [tokens, width]
+  Strided<1> quantized_out;             // [tokens, width]
   Strided<1> scales_out;                // [tokens, groups]
   Strided<2> page_table;                // [batch, max_pages]
   Indices indptr;                       // [batch + 1]
@@ -59,7 +59,7 @@ struct NormRopeQuantParams {
   struct Side {
     Strided<2> input;     // [tokens, heads, 512]
     const void* weight;   // [512], optional
-    Strided<3> out;       // [pages, page_size, heads, 512]: 16-bit, or fp8 codes and their scales
+    Strided<3> out;       // [pages, page_size, heads, 512]: 16-bit, or fp8 values and their scales
     Strided<3> rope_out;  // [pages, page_size, heads, 64], 16-bit; it may be the end of `out`
     FastDiv heads;
     int rows;  // tokens * heads
@@ -75,7 +75,7 @@ struct NormRopeQuantParams {
 };
 
 void launch(const GroupQuantParams& params, const Stream& stream);
-void launch(const GatherCodesParams& params, const Stream& stream);
+void launch(const GatherQuantizedParams& params, const Stream& stream);
 void launch(const NormRopeQuantParams& params, const Stream& stream);
 
 }  // namespace aiter_like

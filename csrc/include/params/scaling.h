@@ -27,16 +27,16 @@ struct StaticScale {
   AL_HOST_DEVICE float factor(float loaded) const { return divisor ? 1.f / loaded : multiplier; }
 };
 
-// A scale that follows a group's largest magnitude: max(amax, least_amax) / the largest code.
+// A scale that follows a group's largest magnitude: max(amax, least_amax) / the largest value.
 struct ScaleRule {
   float least_amax, reciprocal_max;
   bool is_power_of_two;  // round the scale up to one
 
-  static ScaleRule for_codes(DType codes, float least_amax, bool is_power_of_two) {
-    const float max = codes == DType::kI8         ? 127
-                      : codes == DType::kE4M3     ? 448
-                      : codes == DType::kE4M3Fnuz ? 240
-                                                  : 57344;
+  static ScaleRule for_dtype(DType quantized, float least_amax, bool is_power_of_two) {
+    const float max = quantized == DType::kI8         ? 127
+                      : quantized == DType::kE4M3     ? 448
+                      : quantized == DType::kE4M3Fnuz ? 240
+                                                      : 57344;
     return {least_amax, 1 / max, is_power_of_two};
   }
 };

@@ -75,15 +75,15 @@ inline float __builtin_amdgcn_logf(float x) { return std::log2(sim::flushed(x));
 
 // "fp8" means e4m3fnuz on gfx942 and OCP e4m3 on gfx950. Overflow gives NaN on both.
 inline int __builtin_amdgcn_cvt_pk_fp8_f32(float low, float high, int old, bool upper_half) {
-  const uint32_t codes =
+  const uint32_t quantized =
       sim::to_e4m3(low, AL_ARCH == 942, false) | sim::to_e4m3(high, AL_ARCH == 942, false) << 8;
-  return upper_half ? (old & 0xFFFF) | codes << 16 : (old & 0xFFFF0000) | codes;
+  return upper_half ? (old & 0xFFFF) | quantized << 16 : (old & 0xFFFF0000) | quantized;
 }
 
 inline std::array<float, 2> __builtin_amdgcn_cvt_pk_f32_fp8(int word, bool upper_half) {
-  const uint32_t codes = uint32_t(word) >> (upper_half ? 16 : 0);
-  return {sim::from_e4m3(codes & 0xFF, AL_ARCH == 942),
-          sim::from_e4m3(codes >> 8 & 0xFF, AL_ARCH == 942)};
+  const uint32_t quantized = uint32_t(word) >> (upper_half ? 16 : 0);
+  return {sim::from_e4m3(quantized & 0xFF, AL_ARCH == 942),
+          sim::from_e4m3(quantized >> 8 & 0xFF, AL_ARCH == 942)};
 }
 
 // ---- Time.

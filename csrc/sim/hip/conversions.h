@@ -20,14 +20,14 @@ inline Floats<2> fma_pair(Floats<2> x, float factor, Floats<2> addend) {
 inline uint32_t exact_fp16_pair(float low, float high) { return round_pair<_Float16>(low, high); }
 
 template <bool kUpperHalf>
-uint32_t e4m3_pair_to_fp16(uint32_t codes) {
-  const auto [low, high] = __builtin_amdgcn_cvt_pk_f32_fp8(codes, kUpperHalf);
+uint32_t e4m3_pair_to_fp16(uint32_t quantized) {
+  const auto [low, high] = __builtin_amdgcn_cvt_pk_f32_fp8(quantized, kUpperHalf);
   return round_pair<_Float16>(low, high);
 }
 
 template <bool kUpperHalf>
-uint32_t e4m3_pair_to_bf16(uint32_t codes, float power) {
-  const auto [low, high] = __builtin_amdgcn_cvt_pk_f32_fp8(codes, kUpperHalf);
+uint32_t e4m3_pair_to_bf16(uint32_t quantized, float power) {
+  const auto [low, high] = __builtin_amdgcn_cvt_pk_f32_fp8(quantized, kUpperHalf);
   const float scale = bit_cast<float>(bit_cast<uint32_t>(power) & 0x7F800000);
   return round_pair<__bf16>(low * scale, high * scale);
 }

@@ -102,7 +102,7 @@ class Sm90IndexerConsumer {
       }
       AL_UNROLL
       for (int r = 0; r < 2; ++r) {
-        const float score = team_reduce<kLanes>(sums[r][0] + sums[r][1], Sum{}) * scales[r];
+        const float score = subwarp_reduce<kLanes>(sums[r][0] + sums[r][1], Sum{}) * scales[r];
         ptx::store_if(out + 8 * r, found & box_bits[r] ? score : -kInfinity,
                       position + 8 * r < length);
       }

@@ -70,8 +70,9 @@ class Sm90IndexerScheduler {
   // The share is from `from` to `to` in the tile's `cost`.
   AL_DEVICE void take_share(const Tile& tile, int cost, int from, int to) {
     const KeyRange visible = tile.keys_of(p_, lane_id() % kTokens);
-    const int begin = -team_reduce<kTokens>(visible.is_empty() ? -kMaxKeys : -visible.begin, Max{});
-    const int end = team_reduce<kTokens>(visible.is_empty() ? 0 : visible.end, Max{});
+    const int begin =
+        -subwarp_reduce<kTokens>(visible.is_empty() ? -kMaxKeys : -visible.begin, Max{});
+    const int end = subwarp_reduce<kTokens>(visible.is_empty() ? 0 : visible.end, Max{});
     const int stages = max(ceil_div(end, kKeys) - begin / kKeys, 0);
     const auto stage_at = [&](int place) {  // any rounding will do that all CTAs agree on
       return place >= cost ? stages

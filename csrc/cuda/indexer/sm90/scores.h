@@ -19,10 +19,10 @@ inline bool suits_sm90_indexer(const IndexerParams& p) {
   const Requests& all = p.requests;
   const bool has_q_boxes = p.q.dtype == DType::kE4M3 && has_16_byte_rows(p.q) &&
                            all.heads.divisor % 8 == 0 && p.q.byte_stride[0] && p.q.byte_stride[1];
-  const bool has_k_boxes = p.codes.dtype == DType::kE4M3 && p.is_aligned &&
-                           !p.codes.is_preshuffled &&
-                           (p.is_ragged() ? p.codes.byte_stride[1]
-                                          : p.codes.byte_stride[0] && p.page_size.divisor % 8 == 0);
+  const bool has_k_boxes =
+      p.quantized.dtype == DType::kE4M3 && p.is_aligned && !p.quantized.is_preshuffled &&
+      (p.is_ragged() ? p.quantized.byte_stride[1]
+                     : p.quantized.byte_stride[0] && p.page_size.divisor % 8 == 0);
   return has_q_boxes && has_k_boxes && all.tokens > 0 && p.most_keys > 0 &&
          all.batch + int64_t{all.tokens} * (p.width / 64 + 16) < kMaxCount;
 }
@@ -43,9 +43,10 @@ struct Sm90Indexer {
     Params params{p};
     params.log2_box_rows =
         std::countr_zero(unsigned(Shared::kKeys | (p.is_ragged() ? 0 : page_size)));
-    params.k_map = ptx::tensor_map(stream.device, p.codes.data, kIndexerDim / 2,
-                                   {{page_size, p.codes.byte_stride[1], 1 << params.log2_box_rows},
-                                    {p.pages.size, p.codes.byte_stride[0], 1}});
+    params.k_map =
+        ptx::tensor_map(stream.device, p.quantized.data, kIndexerDim / 2,
+                        {{page_size, p.quantized.byte_stride[1], 1 << params.log2_box_rows},
+                         {p.pages.size, p.quantized.byte_stride[0], 1}});
     const int most = Shared::wgmma_tokens(p.is_ragged() || all.qo_indptr ? all.tokens : 1);
     for (int tokens = Shared::kFewestTokens; tokens <= most; tokens *= 2) {
       const int run = 8 / tokens;
@@ -90,7 +91,7 @@ struct Sm90Indexer {
     const int64_t keys = p.requests.kv_lens[request];
     const int64_t page = load_index(p.page_table.at(request, nth), p.page_table.dtype);
     if ((nth * page_size < keys) & (uint64_t(page) < uint64_t(p.pages.size)))
-      ptx::prefetch_run_to_l2(p.codes.at(page, 0), page_size * (kIndexerDim + 4));
+      ptx::prefetch_run_to_l2(p.quantized.at(page, 0), page_size * (kIndexerDim + 4));
   }
 
   // Each warp initialises a few, since that instruction serves one lane at a time.

@@ -43,18 +43,18 @@ AL_DEVICE float cvt_f32_f16(uint16_t half) {
 
 // sm89 and later.
 AL_DEVICE uint16_t cvt_e4m3x2(float low, float high) {
-  uint16_t codes;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(codes) : "f"(low), "f"(high));
-  return codes;
+  uint16_t quantized;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(quantized) : "f"(low), "f"(high));
+  return quantized;
 }
 
-// Four codes at once, since splitting the word here costs no instruction.
-AL_DEVICE Array<uint32_t, 2> cvt_f16x2_e4m3x2(uint32_t codes) {
+// Four fp8 values at once, since splitting the word here costs no instruction.
+AL_DEVICE Array<uint32_t, 2> cvt_f16x2_e4m3x2(uint32_t quantized) {
   Array<uint32_t, 2> pairs;
   asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
       "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
       : "=r"(pairs[0]), "=r"(pairs[1])
-      : "r"(codes));
+      : "r"(quantized));
   return pairs;
 }
 

@@ -38,7 +38,7 @@ struct FusedMLACache {
   template <bool kIsKey>
   static AL_DEVICE void process(const Params& p, const Params::Side& side, int first_row) {
     if (uniform(wave_id()) < kLatentThreads / kWaveSize) {
-      return write_latent<kIsKey>(p, side, first_row + Row::team());
+      return write_latent<kIsKey>(p, side, first_row + Row::subwarp());
     }
     const int log2_lanes = 31 - __clz(p.rope.dim / (2 * kPairs));
     AL_NO_UNROLL

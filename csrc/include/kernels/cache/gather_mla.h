@@ -37,7 +37,7 @@ struct GatherMLACache {
   }
 
   static AL_DEVICE void run(const GatherMLACacheParams& p) {
-    const int row = blockIdx.x * kRowsPerBlock + Row::team();
+    const int row = blockIdx.x * kRowsPerBlock + Row::subwarp();
     if (row >= p.rows) return;
     const auto [token, head] = p.heads.divmod(row);
     X* const out = p.out.at<X>(token, head);

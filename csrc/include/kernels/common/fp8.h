@@ -1,4 +1,4 @@
-// fp8 codes in the flavour that a tensor's dtype names, whatever the GPU's own flavour is.
+// fp8 values in the format that a tensor's dtype names, whatever the GPU's own format is.
 #pragma once
 
 #include "kernels/common/packed.h"
@@ -20,7 +20,7 @@ AL_DEVICE constexpr Fp8Format fp8_format(DType dtype) {
 
 AL_DEVICE float power_of_two(int exponent) { return bit_cast<float>((exponent + 127) << 23); }
 
-// For flavours that the GPU cannot convert. Adding a large enough power of two makes the adder do
+// For formats that the GPU cannot convert. Adding a large enough power of two makes the adder do
 // the rounding; scaling then lines the exponent fields up, subnormals included.
 AL_DEVICE uint32_t encode_fp8(float value, Fp8Format format) {
   const int dropped = 23 - format.mantissa_bits;
@@ -43,11 +43,11 @@ AL_DEVICE float decode_e4m3(uint32_t code, Fp8Format format) {
 // Rounds to nearest even and saturates. NaN stays NaN.
 template <int kCount>
 AL_DEVICE Packed<fp8, kCount> to_fp8(const Floats<kCount>& x, DType dtype) {
-  Packed<fp8, kCount> codes{};
+  Packed<fp8, kCount> quantized{};
   if (dtype == kNativeE4M3) [[likely]] {
     AL_UNROLL
     for (int i = 0; i < kCount; i += 4) {
-      codes.word[i / 4] = pack_native_e4m3({x[i], x[i + 1], x[i + 2], x[i + 3]});
+      quantized.word[i / 4] = pack_native_e4m3({x[i], x[i + 1], x[i + 2], x[i + 3]});
     }
   } else {
     // A real loop, which shifts the registers along, keeps this path small beside the native one.
@@ -60,23 +60,23 @@ AL_DEVICE Packed<fp8, kCount> to_fp8(const Floats<kCount>& x, DType dtype) {
       AL_UNROLL
       for (int i = 4; i < kCount; ++i) rest[i - 4] = rest[i];
       AL_UNROLL
-      for (int i = 1; i < kCount / 4; ++i) codes.word[i - 1] = codes.word[i];
-      codes.word[kCount / 4 - 1] = word;
+      for (int i = 1; i < kCount / 4; ++i) quantized.word[i - 1] = quantized.word[i];
+      quantized.word[kCount / 4 - 1] = word;
     }
   }
-  return codes;
+  return quantized;
 }
 
 template <int kCount>
-AL_DEVICE Floats<kCount> from_e4m3(const Packed<fp8, kCount>& codes, DType dtype) {
+AL_DEVICE Floats<kCount> from_e4m3(const Packed<fp8, kCount>& quantized, DType dtype) {
   Floats<kCount> x;
   if (dtype == kNativeE4M3) [[likely]] {
     AL_UNROLL
-    for (int i = 0; i < kCount; ++i) x[i] = unpack_native_e4m3(codes.word[i / 4])[i % 4];
+    for (int i = 0; i < kCount; ++i) x[i] = unpack_native_e4m3(quantized.word[i / 4])[i % 4];
   } else {
     AL_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      x[i] = decode_e4m3(codes.word[i / 4] >> i % 4 * 8 & 0xFF, fp8_format(dtype));
+      x[i] = decode_e4m3(quantized.word[i / 4] >> i % 4 * 8 & 0xFF, fp8_format(dtype));
     }
   }
   return x;
@@ -86,7 +86,7 @@ AL_DEVICE Floats<kCount> from_e4m3(const Packed<fp8, kCount>& codes, DType dtype
 struct E8M0 {
   uint32_t byte;
 
-  // The least one that brings `amax` within the range of `dtype`, an e4m3 flavour. It works on
+  // The least one that brings `amax` within the range of `dtype`, an e4m3 format. It works on
   // the bits, since fp32's log2 is wrong just above a power of two.
   static AL_DEVICE E8M0 covering(float amax, DType dtype, float least_amax = 1e-8f) {
     const float reciprocal_max = dtype == DType::kE4M3 ? 1.f / fp8_format(DType::kE4M3).max

@@ -20,12 +20,13 @@ struct Max {  // ignores NaN
   }
 };
 
-// Over each team of `lanes` adjacent lanes: a power of two up to kMaxLanes, the same in all teams.
+// Over each subwarp of `lanes` adjacent lanes: a power of two up to kMaxLanes, the same in all
+// subwarps.
 template <int kMaxLanes, class T, class Op>
-AL_DEVICE T team_reduce(T value, Op op, int lanes = kMaxLanes) {
+AL_DEVICE T subwarp_reduce(T value, Op op, int lanes = kMaxLanes) {
   static_assert(kMaxLanes <= kWaveSize);
   if constexpr (kMaxLanes > 1) {
-    value = team_reduce<kMaxLanes / 2>(value, op, lanes);
+    value = subwarp_reduce<kMaxLanes / 2>(value, op, lanes);
     if (lanes >= kMaxLanes) value = op(value, shuffle_xor<kMaxLanes / 2>(value));
   }
   return value;
@@ -33,7 +34,7 @@ AL_DEVICE T team_reduce(T value, Op op, int lanes = kMaxLanes) {
 
 template <class T, class Op>
 AL_DEVICE T wave_reduce(T value, Op op) {
-  return team_reduce<kWaveSize>(value, op);
+  return subwarp_reduce<kWaveSize>(value, op);
 }
 
 // Over the block, in a fixed order. `partial` is shared memory with an entry per wave; a barrier

@@ -1,4 +1,4 @@
-// A row held in registers by a team of adjacent lanes.
+// A row held in registers by a subwarp.
 #pragma once
 
 #include "kernels/common/fp8.h"
@@ -10,17 +10,17 @@ constexpr int kChunk = 8;  // elements per access: 16 bytes of a 16-bit type
 
 // The row is dealt out in chunks, one to each lane in turn, so every access is coalesced and a
 // quantisation group lies in adjacent lanes. A row may be narrower than kWidth; the rest is zero.
-// Functions that reduce need every lane of the wave, even those of teams with nothing to do.
-template <int kTeamLanes, int kLaneChunks>
-struct TeamRow {
-  static constexpr int kLanes = kTeamLanes, kChunks = kLaneChunks;
+// Functions that reduce need every lane of the wave, even those of subwarps with nothing to do.
+template <int kSubwarpLanes, int kLaneChunks>
+struct SubwarpRow {
+  static constexpr int kLanes = kSubwarpLanes, kChunks = kLaneChunks;
   static constexpr int kWidth = kLanes * kChunks * kChunk;
 
   template <class X>
   using Raw = Array<Packed<X, kChunk>, kChunks>;
   using Values = Array<Floats<kChunk>, kChunks>;
 
-  static AL_DEVICE int team() { return threadIdx.x / kLanes; }
+  static AL_DEVICE int subwarp() { return threadIdx.x / kLanes; }
   static AL_DEVICE int lane() { return threadIdx.x % kLanes; }
   static AL_DEVICE int column(int chunk) { return (chunk * kLanes + lane()) * kChunk; }
 
@@ -54,7 +54,7 @@ struct TeamRow {
     float squares = 0;
     AL_UNROLL
     for (int c = 0; c < kChunks; ++c) squares += sum_of_squares(values[c]);
-    squares = team_reduce<kLanes>(squares, Sum{});
+    squares = subwarp_reduce<kLanes>(squares, Sum{});
     const float factor = fast_rsqrt(fmaf(squares, fast_reciprocal(float(width)), eps));
     AL_UNROLL
     for (int c = 0; c < kChunks; ++c) values[c] = values[c] * factor * widen(weight[c]);
@@ -63,10 +63,10 @@ struct TeamRow {
   // The largest magnitude in the group of 2^log2_group elements, up to 128, that holds this chunk.
   static AL_DEVICE float group_amax(const Floats<kChunk>& chunk, int log2_group) {
     static_assert(kLanes * kChunk >= 128);
-    return team_reduce<128 / kChunk>(max_abs(chunk), Max{}, (1 << log2_group) / kChunk);
+    return subwarp_reduce<128 / kChunk>(max_abs(chunk), Max{}, (1 << log2_group) / kChunk);
   }
 
-  // In the three stores, a team with nothing to store passes width 0.
+  // In the three stores, a subwarp with nothing to store passes width 0.
   template <class X>
   static AL_DEVICE void store_row(X* row, int width, const Values& values) {
     AL_UNROLL

@@ -12,7 +12,7 @@ struct PrefixSum {
   T total;
 };
 
-// Over each team of kLanes adjacent lanes.
+// Over each subwarp of kLanes adjacent lanes.
 template <int kLanes = kWaveSize, class T>
 AL_DEVICE PrefixSum<T> wave_prefix_sum(T value) {
   if constexpr (kLanes == 1) {

@@ -10,7 +10,7 @@
 //
 // Bound by memory, and for small batches by chains of dependent loads. So a thread requests its
 // data and its token's indices together. And the blocks of every kThreads tokens start with a
-// scout, which follows the indices of later tokens so that those find them in the cache.
+// prefetch block, which follows the indices of later tokens so that those find them in the cache.
 #pragma once
 
 #include "kernels/common/chunk.h"
@@ -28,8 +28,8 @@ struct NoAngles {
 
 struct PartThreads {
   FastDiv token_threads;
-  FastDiv squad_blocks;                      // a scout, and the blocks that move kThreads tokens
-  int scout_lead;                            // in squads
+  FastDiv group_blocks;  // a prefetch block, and the blocks that move kThreads tokens
+  int prefetch_lead;     // in block groups
   int first_thread[PartsParams::kMaxParts];  // of each part within a token
 };
 
@@ -54,24 +54,24 @@ struct WriteParts {
       threads += ceil_div(p.parts[i].heads, kHeads) * p.parts[i].row_items.divisor;
     }
     p.token_threads = FastDiv::by(threads);
-    p.squad_blocks = FastDiv::by(1 + threads);
+    p.group_blocks = FastDiv::by(1 + threads);
     // Half of the resident blocks, as measured on an H100: any earlier, and L2 has forgotten.
-    p.scout_lead = ceil_div(kResidentBlocks * stream.compute_units / 2, 1 + threads);
+    p.prefetch_lead = ceil_div(kResidentBlocks * stream.compute_units / 2, 1 + threads);
     const int movers = ceil_div(threads * p.tokens, kThreads);
     launch_kernel<WriteParts>({movers ? movers + ceil_div(p.tokens, kThreads) : 0}, p, stream);
   }
 
   // Any fault that this meets, the token's own threads would report too.
-  static AL_DEVICE void scout(const Params& p, int squad) {
-    if (squad == 0) prefetch_page_table(p.placement);
-    const int64_t token = (int64_t{squad} + p.scout_lead) * kThreads + threadIdx.x;
+  static AL_DEVICE void prefetch_ahead(const Params& p, int block_group) {
+    if (block_group == 0) prefetch_page_table(p.placement);
+    const int64_t token = (int64_t{block_group} + p.prefetch_lead) * kThreads + threadIdx.x;
     if (token >= p.tokens || !locate(p.placement, TokenAddress(p.placement, token))) return;
     if constexpr (Source::kRotates) Source::admits(p, Source::position_of(p, token));
   }
 
-  // The scouts share this out, so that no token waits for it.
-  static AL_DEVICE void check_indptrs(const Params& p, int squad) {
-    const int thread = squad * kThreads + threadIdx.x, threads = round_up(p.tokens, kThreads);
+  // The prefetch blocks share this out, so that no token waits for it.
+  static AL_DEVICE void check_indptrs(const Params& p, int block_group) {
+    const int thread = block_group * kThreads + threadIdx.x, threads = round_up(p.tokens, kThreads);
     const Placement& table = p.placement;
     if (table.indptr) check_indptr(table.indptr, table.batch.size, table.entries, thread, threads);
     if constexpr (requires { p.indptr; }) {
@@ -80,9 +80,9 @@ struct WriteParts {
   }
 
   static AL_DEVICE void run(const Params& p) {
-    const auto [squad, in_squad] = p.squad_blocks.divmod(blockIdx.x);
-    if (in_squad == 0) return scout(p, squad), check_indptrs(p, squad);
-    const int mover = blockIdx.x - squad - 1;
+    const auto [block_group, in_group] = p.group_blocks.divmod(blockIdx.x);
+    if (in_group == 0) return prefetch_ahead(p, block_group), check_indptrs(p, block_group);
+    const int mover = blockIdx.x - block_group - 1;
     const auto [token, nth] = p.token_threads.divmod(mover * kThreads + threadIdx.x);
     if (token >= p.tokens) return;
 
@@ -132,8 +132,8 @@ struct WriteParts {
     };
     const auto put_fp8 = [&](const Array<Floats<kChunk>, 2>& values) {
       const auto scaled = bit_cast<Floats<2 * kChunk>>(values) * factor;
-      const auto codes = bit_cast<Array<Packed<fp8, kChunk>, 2>>(to_fp8(scaled, part.to.dtype));
-      put(codes[0], codes[1]);
+      const auto quantized = bit_cast<Array<Packed<fp8, kChunk>, 2>>(to_fp8(scaled, part.to.dtype));
+      put(quantized[0], quantized[1]);
     };
     AL_UNROLL
     for (int h = 0; h < kHeads; ++h, to += part.to.byte_stride[2]) {

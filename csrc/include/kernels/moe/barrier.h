@@ -26,7 +26,7 @@ AL_DEVICE SignalPad& signal_pad(const Ranks& ranks, int rank) {
 
 // Whether all other blocks of the launch have been here. For one thread of each, after a barrier.
 AL_DEVICE bool is_last_block(SignalPad& own) {
-  if (take_ticket(&own.blocks_arrived) + 1 < gridDim.x * gridDim.y) return false;
+  if (fetch_increment(&own.blocks_arrived) + 1 < gridDim.x * gridDim.y) return false;
   own.blocks_arrived = 0;
   return true;
 }

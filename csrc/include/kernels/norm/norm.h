@@ -122,13 +122,13 @@ struct Norm {
     AL_DEVICE float reduce(Op op, Partials& partials, F f) {
       float result = 0;
       for_each([&](const Chunk& values, int chunk) { result = op(result, f(values, chunk)); });
-      result = team_reduce<kWaveSize>(result, op, p.lanes.divisor);
+      result = subwarp_reduce<kWaveSize>(result, op, p.lanes.divisor);
       if (p.lanes.divisor <= kWaveSize) return result;
       if (lane_id() == 0) partials[wave_id()] = result;
       sync_block();
       const int wave = lane_id() % (kThreads / kWaveSize);
       result = wave * kWaveSize < p.lanes.divisor ? partials[wave] : 0;
-      return team_reduce<kThreads / kWaveSize>(result, op);
+      return subwarp_reduce<kThreads / kWaveSize>(result, op);
     }
 
     AL_DEVICE Chunk parameter(const void* vector, int chunk) const {
@@ -204,7 +204,7 @@ struct Norm {
     const int column = row.column(chunk);
     int group = 0;
     if (p.group_size) {
-      amax = team_reduce<128 / kChunk>(max_abs(y), Max{}, p.group_size / kChunk);
+      amax = subwarp_reduce<128 / kChunk>(max_abs(y), Max{}, p.group_size / kChunk);
       group = column >> (31 - __clz(p.group_size));
     }
     const DynamicScale scale(amax, p.rule);

@@ -13,8 +13,8 @@ namespace aiter_like {
 
 template <int kBlockThreads, int kTokens, int kRuns>
 struct GatherQuantized {
-  using Params = GatherCodesParams;
-  using Run = Packed<fp8, kCodeRun>;
+  using Params = GatherQuantizedParams;
+  using Run = Packed<fp8, kQuantizedRun>;
   static constexpr int kThreads = kBlockThreads;
   static_assert(kTokens <= kThreads);
 
@@ -55,7 +55,8 @@ struct GatherQuantized {
       for (int r = 0; r < kRuns; ++r) {
         const auto [nth, run] = p.token_runs.divmod(i + r * kThreads);
         if (const Place at = place_at(nth)) {
-          runs[r] = load_run<Run>(p.codes.run_at(at.page, at.row, run * kCodeRun), p.is_aligned);
+          runs[r] =
+              load_run<Run>(p.quantized.run_at(at.page, at.row, run * kQuantizedRun), p.is_aligned);
           if (run < p.groups) scales[r] = *p.scales.at<float>(at.page, at.row, run);
         }
       }
@@ -63,7 +64,8 @@ struct GatherQuantized {
       for (int r = 0; r < kRuns; ++r) {
         const auto [nth, run] = p.token_runs.divmod(i + r * kThreads);
         if (!place_at(nth)) continue;
-        store_run(p.codes_out.at(first_token + nth) + run * kCodeRun, p.is_aligned, runs[r]);
+        store_run(p.quantized_out.at(first_token + nth) + run * kQuantizedRun, p.is_aligned,
+                  runs[r]);
         if (run < p.groups) p.scales_out.at<float>(first_token + nth)[run] = scales[r];
       }
     }

@@ -21,7 +21,7 @@ struct GroupQuant {
   struct Run {
     int token, column;
     int64_t slot;
-    Packed<X, kCodeRun> raw;
+    Packed<X, kQuantizedRun> raw;
   };
 
   static void launch(const Params& p, const Stream& stream) {
@@ -43,19 +43,19 @@ struct GroupQuant {
   // A thread with nothing to do gets a column past the tail, as shuffles need whole waves.
   static AL_DEVICE Run fetch(const Params& p, int index) {
     const auto [token, nth] = p.token_runs.divmod(index);
-    const int end = p.width + p.tail_width, column = token < p.tokens ? nth * kCodeRun : end;
+    const int end = p.width + p.tail_width, column = token < p.tokens ? nth * kQuantizedRun : end;
     const int safe_token = min(token, p.tokens - 1);
     const X* const from = column >= p.width && column < end
                               ? p.tail.at<X>(safe_token) + (column - p.width)
-                              : p.input.at<X>(safe_token) + min(column, p.width - kCodeRun);
-    const auto raw = load<kCodeRun>(from);
+                              : p.input.at<X>(safe_token) + min(column, p.width - kQuantizedRun);
+    const auto raw = load<kQuantizedRun>(from);
     return {token, column, p.paged.slots ? p.paged.slots[safe_token] : 0, raw};
   }
 
   static AL_DEVICE void write(const Params& p, const Run& run, int64_t limit) {
-    const Floats<kCodeRun> values = widen(run.raw);
-    const int group_lanes = (1 << p.log2_group_size) / kCodeRun;
-    const float amax = team_reduce<128 / kCodeRun>(max_abs(values), Max{}, group_lanes);
+    const Floats<kQuantizedRun> values = widen(run.raw);
+    const int group_lanes = (1 << p.log2_group_size) / kQuantizedRun;
+    const float amax = subwarp_reduce<128 / kQuantizedRun>(max_abs(values), Max{}, group_lanes);
     if (run.column >= p.width + p.tail_width || run.token >= limit) return;
     const Place place = p.paged.slots ? place_of(p.paged, run.slot) : Place{run.token, 0};
     if (!place) return;
@@ -75,8 +75,8 @@ struct GroupQuant {
     }
     const DynamicScale scale(amax, p.rule);
     if (leads_group) scale.store_as(p.scales.dtype, scale_out);
-    store_run(p.codes.run_at(place.page, place.row, run.column), p.is_aligned,
-              to_quantized(values * scale.reciprocal(), p.codes.dtype));
+    store_run(p.quantized.run_at(place.page, place.row, run.column), p.is_aligned,
+              to_quantized(values * scale.reciprocal(), p.quantized.dtype));
   }
 };
 

@@ -34,7 +34,7 @@ struct NormRopeQuant {
     const unsigned first_row = blockIdx.x * kRows, key_rows = round_up(p.sides[0].rows, kRows);
     const bool is_query = first_row >= key_rows;
     const Params::Side& side = p.sides[is_query];
-    const int row = first_row - (is_query ? key_rows : 0) + Row::team();
+    const int row = first_row - (is_query ? key_rows : 0) + Row::subwarp();
     // A subwarp past the last row follows row 0 and stores nothing, as shuffles need whole waves.
     const auto [token, head] = side.heads.divmod(row < side.rows ? row : 0);
     const auto raw = Row::load_row(side.input.at<X>(token, head), kV4HeadDim);
@@ -115,7 +115,7 @@ struct NormRopeQuant {
       for (int c = 0; c < Row::kChunks; ++c) a[c] = fmaxf(a[c], b[c]);
       return a;
     };
-    amax = team_reduce<32 / kChunk>(amax, larger);
+    amax = subwarp_reduce<32 / kChunk>(amax, larger);
     return log2_group == 5 ? amax : larger(amax, shuffle_xor<32 / kChunk>(amax));
   }
 };

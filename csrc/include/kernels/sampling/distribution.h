@@ -155,7 +155,7 @@ class Distribution {
     value = wave_reduce(value, op);
     if (lane_id() == 0) shared_.sums[wave_id()] = value;
     sync_block();
-    value = team_reduce<RowKernel::kMaxWaves>(shared_.sums[lane_id() & (waves - 1)], op, waves);
+    value = subwarp_reduce<RowKernel::kMaxWaves>(shared_.sums[lane_id() & (waves - 1)], op, waves);
     sync_block();
     return value;
   }

@@ -79,7 +79,7 @@ struct Grouping {
       float top = summary.top;
       AL_UNROLL
       for (int i = 0; i < kRuns * kRun; ++i) top = fmaxf(top, scores[i]);
-      top = team_reduce<kLanes>(top, Max{});
+      top = subwarp_reduce<kLanes>(top, Max{});
       float mass = weigh.rebased(summary.mass, summary.top, top);
       const auto add_all = [&](Weighing known) {
         AL_UNROLL
@@ -91,7 +91,7 @@ struct Grouping {
       weigh.is_logits ? add_all({true, weigh.log2_scale}) : add_all({false, 0});
       summary = {top, mass};
     }
-    return {summary.top, team_reduce<kLanes>(summary.mass, Sum{})};
+    return {summary.top, subwarp_reduce<kLanes>(summary.mass, Sum{})};
   }
 };
 

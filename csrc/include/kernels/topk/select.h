@@ -50,7 +50,7 @@ struct TopKMaxima {
       uint32_t largest = 0;
       AL_UNROLL
       for (int i = 0; i < kRun; ++i) largest = max(largest, key_of(runs[r][i]));
-      largest = team_reduce<kMaxLanes>(largest, Max{}, lanes);
+      largest = subwarp_reduce<kMaxLanes>(largest, Max{}, lanes);
       if ((threadIdx.x & (lanes - 1)) == 0 && starts[r] < row.length) {
         p.maxima.at<float>(index)[starts[r] >> p.log2_group] = score_of(largest);
       }

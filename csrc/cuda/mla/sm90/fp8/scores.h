@@ -128,12 +128,12 @@ class GroupScaleScores {
           return ptx::ldmatrix(keys + i / 4 * SmemTileSw128::kBytes +
                                SmemTileSw128::ldmatrix_offset(i % 4));
         },
-        [&](int i, const Operand& codes) {
+        [&](int i, const Operand& quantized) {
           Array<Operand, 2> operands;
           AL_UNROLL
           for (int j = 0; j < 4; ++j) {
             const uint32_t factor = ptx::repeat_half(factors[j % 2].word[i / 4], i / 2 % 2);
-            const Array<uint32_t, 2> pairs = ptx::cvt_f16x2_e4m3x2(codes[j]);
+            const Array<uint32_t, 2> pairs = ptx::cvt_f16x2_e4m3x2(quantized[j]);
             operands[j / 2][j % 2] = ptx::mul_f16x2(pairs[0], factor);
             operands[j / 2][j % 2 + 2] = ptx::mul_f16x2(pairs[1], factor);
           }
@@ -193,10 +193,10 @@ class GroupScaleScores {
       AL_UNROLL
       for (int i = 0; i < count; ++i) {
         const int column = (i * 8 + part) * kRun;
-        const auto codes = load<kRun>(reinterpret_cast<const fp8*>(row) + column);
+        const auto quantized = load<kRun>(reinterpret_cast<const fp8*>(row) + column);
         const uint32_t bits =
             load_scale_bits(field, field.scales.at(at.outer, at.inner, 0), column);
-        runs[i] = narrow<X>(from_e4m3(codes, DType::kE4M3) * scale_value(field, bits));
+        runs[i] = narrow<X>(from_e4m3(quantized, DType::kE4M3) * scale_value(field, bits));
       }
     }
 

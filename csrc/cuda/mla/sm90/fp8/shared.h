@@ -20,7 +20,7 @@ struct Fp8Stage {
 
 // A stage's e8m0 scales. fp16 lacks their range, so each is a key's `unit` times a factor of at
 // most
-// 64. Codes times their factor are exact in fp16 while a key's scales are within 2^21 of each
+// 64. Quantized times their factor are exact in fp16 while a key's scales are within 2^21 of each
 // other.
 struct GroupScales {
   static constexpr int kColumns = 64, kGroups = kMLAMaxLatent / kColumns;
@@ -91,23 +91,23 @@ struct Fp8Shared {
 using Operand = Array<uint32_t, 4>;
 
 // A product whose left operand is fp8 in shared memory, and is widened in registers while earlier
-// steps are multiplied. Each of the kLoads calls of `load(i)` gives the codes of two steps, which
-// `widen(i, codes)` turns into operands for `multiply(i, step, operand)`. Up to four steps run at a
-// time, and may still be running when this returns.
+// steps are multiplied. Each of the kLoads calls of `load(i)` gives the fp8 values of two steps,
+// which `widen(i, quantized)` turns into operands for `multiply(i, step, operand)`. Up to four
+// steps run at a time, and may still be running when this returns.
 //
 // A warpgroup that has the tensor cores to itself must leave no gaps. So with kIsAlone it loads
 // further ahead and commits each step, which takes more registers.
 template <int kLoads, bool kIsAlone>
 AL_DEVICE void multiply_widened(auto load, auto widen, auto multiply) {
   constexpr int kAhead = kIsAlone ? 2 : 1, kGroup = kIsAlone ? 1 : 2;
-  Array<Operand, kLoads> codes;
+  Array<Operand, kLoads> quantized;
   AL_UNROLL
-  for (int i = 0; i < kAhead; ++i) codes[i] = load(i);
+  for (int i = 0; i < kAhead; ++i) quantized[i] = load(i);
   AL_UNROLL
   for (int i = 0; i < kLoads; ++i) {
-    Array<Operand, 2> operands = widen(i, codes[i]);
+    Array<Operand, 2> operands = widen(i, quantized[i]);
     if (!kIsAlone) ptx::pin(operands[0]), ptx::pin(operands[1]);
-    if (i + kAhead < kLoads) codes[i + kAhead] = load(i + kAhead);
+    if (i + kAhead < kLoads) quantized[i + kAhead] = load(i + kAhead);
     AL_UNROLL
     for (int first = 0; first < 2; first += kGroup) {
       if (kIsAlone) ptx::pin(operands[first]);

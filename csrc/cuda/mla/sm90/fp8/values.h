@@ -34,7 +34,7 @@ class Fp8Values {
           return ptx::ldmatrix_transposed((values ^ i % kPieces * 16) +
                                           i / kPieces * 32 * SmemTileSw128::kRowBytes);
         },
-        [&](int i, const Operand& codes) {
+        [&](int i, const Operand& quantized) {
           if (Shared::kHasGroups && i % kPieces == 0) {
             const int key = i / kPieces * 32 + lane_id() % 4 * 2;
             factors = load<8>(shared.scales[stage].by_group[group()] + GroupScales::place(key));
@@ -42,7 +42,7 @@ class Fp8Values {
           Array<Array<uint32_t, 2>, 4> pairs;
           AL_UNROLL
           for (int j = 0; j < 4; ++j) {
-            pairs[j] = ptx::cvt_f16x2_e4m3x2(ptx::swap_middle_bytes(codes[j]));
+            pairs[j] = ptx::cvt_f16x2_e4m3x2(ptx::swap_middle_bytes(quantized[j]));
             if constexpr (Shared::kHasGroups) {
               pairs[j] = {ptx::mul_f16x2(pairs[j][0], factors.word[j]),
                           ptx::mul_f16x2(pairs[j][1], factors.word[j])};

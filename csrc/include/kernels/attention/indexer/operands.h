@@ -1,7 +1,7 @@
 // How the portable indexer makes matrix operands of queries and keys: widened, or as they are.
 //
-// A few lanes share a key, and take turns at its runs of codes. In shared memory, a head is cut
-// into pieces of 32 bytes that the same lanes take in turn.
+// A few lanes share a key, and take turns at its runs of fp8 values. In shared memory, a head is
+// cut into pieces of 32 bytes that the same lanes take in turn.
 #pragma once
 
 #include "kernels/attention/indexer/inputs.h"
@@ -11,7 +11,7 @@
 
 namespace aiter_like {
 
-using CodeRun = Packed<fp8, kCodeRun>;
+using QuantizedRun = Packed<fp8, kQuantizedRun>;
 
 // 16 lanes take a head, 8 columns each.
 constexpr int kHeadLanes = kIndexerDim / 8;
@@ -23,7 +23,7 @@ struct IndexerOperands;
 template <>
 struct IndexerOperands<fp8> {
   static bool suit(const IndexerParams& p) {
-    return p.q.dtype == kNativeE4M3 && p.codes.dtype == kNativeE4M3;
+    return p.q.dtype == kNativeE4M3 && p.quantized.dtype == kNativeE4M3;
   }
 
   static AL_DEVICE Packed<fp8, 8> load_query(const char* head, int column, DType) {
@@ -33,26 +33,26 @@ struct IndexerOperands<fp8> {
   // A piece is two of a lane's runs.
   template <int kSharers>
   static AL_DEVICE int shared_column(int column) {
-    const int run = column / kCodeRun / kSharers, sharer = column / kCodeRun % kSharers;
-    return ((run / 2 * kSharers + sharer) * 2 + run % 2) * kCodeRun + column % kCodeRun;
+    const int run = column / kQuantizedRun / kSharers, sharer = column / kQuantizedRun % kSharers;
+    return ((run / 2 * kSharers + sharer) * 2 + run % 2) * kQuantizedRun + column % kQuantizedRun;
   }
 
-  template <class Codes>
-  static AL_DEVICE Codes keys(const Codes& codes, DType) {
-    return codes;
+  template <class Quantized>
+  static AL_DEVICE Quantized keys(const Quantized& quantized, DType) {
+    return quantized;
   }
 
   static AL_DEVICE float key_factor(DType) { return 1; }
 };
 
-// Exact for any queries and either flavour of codes.
+// Exact for any queries and either format of fp8 values.
 template <>
 struct IndexerOperands<fp16> {
   // The bits as they are, until `scale_query`.
   static AL_DEVICE Packed<fp16, 8> load_query(const char* head, int column, DType dtype) {
     if (!is_fp8(dtype)) return load<8>(reinterpret_cast<const fp16*>(head) + column);
-    const auto codes = IndexerOperands<fp8>::load_query(head, column, dtype);
-    return {codes.word[0], codes.word[1]};
+    const auto quantized = IndexerOperands<fp8>::load_query(head, column, dtype);
+    return {quantized.word[0], quantized.word[1]};
   }
 
   template <int kSharers>
@@ -68,19 +68,19 @@ struct IndexerOperands<fp16> {
                                  ? from_e4m3(Packed<fp8, 8>{bits.word[0], bits.word[1]}, dtype)
                              : dtype == DType::kF16 ? widen(bits)
                                                     : widen(bit_cast<Packed<bf16, 8>>(bits));
-    const uint32_t top = bit_cast<uint32_t>(team_reduce<kHeadLanes>(max_abs(values), Max{}));
+    const uint32_t top = bit_cast<uint32_t>(subwarp_reduce<kHeadLanes>(max_abs(values), Max{}));
     const int shift = min(14 + 127 - int(top >> 23), 100);
     store(mine, narrow<fp16>(values * power_of_two(shift)));
     return power_of_two(-shift);
   }
 
-  template <class Codes>
-  static AL_DEVICE auto keys(const Codes& codes, DType dtype) {
+  template <class Quantized>
+  static AL_DEVICE auto keys(const Quantized& quantized, DType dtype) {
     if (dtype == kNativeE4M3)
-      return converted(codes, [](uint32_t w) { return native_e4m3_to_fp16(w); });
+      return converted(quantized, [](uint32_t w) { return native_e4m3_to_fp16(w); });
     const bool is_fnuz =
         kNativeE4M3 == DType::kOther ? dtype == DType::kE4M3Fnuz : kNativeE4M3 == DType::kE4M3;
-    return converted(codes, [=](uint32_t w) {
+    return converted(quantized, [=](uint32_t w) {
       return Packed<fp16, 4>{shifted_pair((w << 8 & 0xFF00) | (w << 16 & 0xFF000000), is_fnuz),
                              shifted_pair((w >> 8 & 0xFF00) | (w & 0xFF000000), is_fnuz)};
     });
@@ -91,20 +91,20 @@ struct IndexerOperands<fp16> {
   }
 
  private:
-  template <class Codes, class Convert>
-  static AL_DEVICE auto converted(const Codes& codes, Convert convert) {
-    constexpr int kWords = sizeof codes / 4;
-    const auto words = bit_cast<Array<uint32_t, kWords>>(codes);
+  template <class Quantized, class Convert>
+  static AL_DEVICE auto converted(const Quantized& quantized, Convert convert) {
+    constexpr int kWords = sizeof quantized / 4;
+    const auto words = bit_cast<Array<uint32_t, kWords>>(quantized);
     Array<Packed<fp16, 4>, kWords> values;
     AL_UNROLL
     for (int i = 0; i < kWords; ++i) values[i] = convert(words[i]);
     return values;
   }
 
-  // For a flavour that the GPU cannot convert: two codes, in bytes 1 and 3, moved into the fields
-  // of fp16 with no change of bias. That divides them by `key_factor`.
-  static AL_DEVICE uint32_t shifted_pair(uint32_t codes, bool is_fnuz) {
-    const uint32_t signs = codes & 0x80008000, rest = codes >> 1 & 0x3F803F80;
+  // For a format that the GPU cannot convert: two fp8 values, in bytes 1 and 3, moved into the
+  // fields of fp16 with no change of bias. That divides them by `key_factor`.
+  static AL_DEVICE uint32_t shifted_pair(uint32_t quantized, bool is_fnuz) {
+    const uint32_t signs = quantized & 0x80008000, rest = quantized >> 1 & 0x3F803F80;
     const uint32_t is_nan =
         is_fnuz ? (0x40004000 - rest) & signs >> 1 : (rest + 0x00800080) & 0x40004000;
     return signs | rest | (is_nan >> 9) * 0x3F0;

@@ -1,9 +1,10 @@
 // out[t, j] = sum over heads h of weights[t, h] * relu(q[t, h] . k[j]), on matrix instructions.
 //
 // A block takes a tile of tokens, whose heads lie in shared memory, and a range of their keys.
-// Codes go from memory straight into the registers of the vendor's `Matrix`, as its rows: a few
-// lanes share as many keys, and each of them finds and finishes one. Page entries are fetched two
-// turns ahead, and codes one. Bound by memory in decode, and by the matrix cores in prefill.
+// Keys go from memory straight into the registers of the vendor's `Matrix`, as its rows: a
+// few lanes share as many keys, and each of them finds and finishes one. Page entries are fetched
+// two turns ahead, and fp8 values one. Bound by memory in decode, and by the matrix cores in
+// prefill.
 #pragma once
 
 #include <algorithm>
@@ -28,7 +29,7 @@ struct PortableIndexer {
   static constexpr int kPitch = kIndexerDim + Matrix::kPadding;
   static constexpr int kHeadGroup = Matrix::kKeys, kTerms = Matrix::kTerms;
   static constexpr int kShared = Matrix::kSharers;  // keys, among as many lanes
-  static constexpr int kRuns = kIndexerDim / kShared / kCodeRun;
+  static constexpr int kRuns = kIndexerDim / kShared / kQuantizedRun;
   static constexpr int kSteps = kIndexerDim / kShared / kTerms;
   static constexpr int kMostBlockKeys = 4096, kBlocksPerUnit = 2 * kResidentBlocks;
   static_assert(kMostHeads <= kThreads);
@@ -81,7 +82,7 @@ struct PortableIndexer {
 
   // The keys of one turn, on their way from memory.
   struct Fetched {
-    Array<Array<CodeRun, kRuns>, kShared> codes;
+    Array<Array<QuantizedRun, kRuns>, kShared> quantized;
     float scale;
     bool exists;
 
@@ -91,21 +92,22 @@ struct PortableIndexer {
       // A key that does not exist reads the cache's first, and its score is not used.
       const Place at = exists ? place : Place{0, 0};
       scale = *p.scales.at<float>(at.page, at.row, 0);
-      const int64_t mine = p.codes.run_at(at.page, at.row, 0) - p.codes.data;
+      const int64_t mine = p.quantized.run_at(at.page, at.row, 0) - p.quantized.data;
       Array<int64_t, kShared> rows;
       AL_UNROLL
       for (int i = 0; i < kShared; ++i) rows[i] = shuffle(mine, Matrix::lane_of_sharer(i));
-      p.is_aligned ? load_rows(p.codes, rows, true) : load_rows(p.codes, rows, false);
+      p.is_aligned ? load_rows(p.quantized, rows, true) : load_rows(p.quantized, rows, false);
     }
 
-    AL_DEVICE void load_rows(const CodeRows& all, const Array<int64_t, kShared>& rows,
+    AL_DEVICE void load_rows(const QuantizedRows& all, const Array<int64_t, kShared>& rows,
                              bool is_aligned) {
       AL_UNROLL
       for (int i = 0; i < kShared; ++i) {
         AL_UNROLL
         for (int run = 0; run < kRuns; ++run) {
-          const int column = (run * kShared + Matrix::sharer()) * kCodeRun;
-          codes[i][run] = load_run<CodeRun>(all.run_at(0, 0, column) + rows[i], is_aligned);
+          const int column = (run * kShared + Matrix::sharer()) * kQuantizedRun;
+          quantized[i][run] =
+              load_run<QuantizedRun>(all.run_at(0, 0, column) + rows[i], is_aligned);
         }
       }
     }
@@ -188,8 +190,8 @@ struct PortableIndexer {
 
     AL_NO_UNROLL
     for (int key = first + own; key - own < end; key += kThreads) {
-      const auto keys = bit_cast<Keys>(Operands::keys(fetched.codes, p.codes.dtype));
-      const float scale = fetched.scale * Operands::key_factor(p.codes.dtype);
+      const auto keys = bit_cast<Keys>(Operands::keys(fetched.quantized, p.quantized.dtype));
+      const float scale = fetched.scale * Operands::key_factor(p.quantized.dtype);
       const bool exists = fetched.exists;
       fetched.fetch(p, key + kThreads, entry);
       entry = look_up(key + 2 * kThreads);
