@@ -69,10 +69,13 @@ def _device_objects(recipe: Recipe) -> list[Path]:
     return [object_path(unit, toolchain) for unit in recipe.units if unit.compiler == "device"]
 
 
+def compiler_log(recipe: Recipe) -> str:
+    return "".join(path.with_suffix(".log").read_text() for path in _device_objects(recipe))
+
+
 def kernel_resources(recipe: Recipe) -> list[KernelResources]:
     start, *figures = _PATTERNS[recipe.target.vendor]
-    log = "".join(path.with_suffix(".log").read_text() for path in _device_objects(recipe))
-    _, *parts = re.split(start, log)
+    _, *parts = re.split(start, compiler_log(recipe))
     names = subprocess.check_output(["c++filt"], input="\n".join(parts[::2]), text=True)
     kernels = []
     for symbol, name, text in zip(parts[::2], names.splitlines(), parts[1::2], strict=True):

@@ -136,7 +136,7 @@ def test_modules_are_listed_with_their_status(run, cache):
     assert names("module-status", "--filter", "compiled") == [floor]
     assert names("module-status", "--filter", "aot") == []
     assert names("module-status", "--filter", "jit") == everything
-    assert "hip/floor.hip" in run("list-modules", "floor", "--arch", "gfx950")
+    assert "portable/floor.cu" in run("list-modules", "floor", "--arch", "gfx950")
     detailed = run("module-status", "--detailed", "--arch", "gfx942-simulated")
     assert str(next(cache.glob("modules/*"))) in detailed
     assert detailed.endswith(f"0 prebuilt, 1 cached, {len(everything) - 1} not built\n")

@@ -20,6 +20,7 @@ from build_tools.resources import (
     amd_disassembly,
     ci_modules,
     clang_20_modules,
+    compiler_log,
     kernel_resources,
     spills,
 )
@@ -70,6 +71,7 @@ def check_module(recipe):
     assert kernels
     assert all(kernel.registers > 0 for kernel in kernels)
     assert spills(recipe, kernels) == []
+    assert "wgmma.mma_async instructions are serialized" not in compiler_log(recipe)
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=str)
