@@ -211,6 +211,7 @@ class Sm90PrefillProducer {
       }
     }
     if (Tile::kIsWidened || (!Shared::kHasFp8 && p_.is_cp_async)) {  // its reader fences
+      if (Tile::kIsWidened) finish_gather<0>();  // so that `barrier` stands for these copies alone
       ptx::hold_for_copies(barrier.address());
       return barrier.arrive_as_warp();
     }

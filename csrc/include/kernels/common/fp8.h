@@ -97,9 +97,8 @@ struct E8M0 {
 
   AL_DEVICE float reciprocal() const { return bit_cast<float>((254 - byte) << 23); }
 
-  // With no branch: byte 0 is subnormal, and 255 is NaN.
   AL_DEVICE float value() const {
-    return bit_cast<float>(max(byte << 23, 1u << 22) | (byte + 1) >> 8);
+    return bit_cast<float>(byte == 0 ? 0x00400000u : byte == 255 ? 0x7FC00000u : byte << 23);
   }
 };
 

@@ -21,7 +21,8 @@ AL_DEVICE uint32_t load_scale_bits(const RowField& field, const char* of_row, in
 }
 
 AL_DEVICE float scale_value(const RowField& field, uint32_t bits) {
-  const uint32_t e8m0 = bit_cast<uint32_t>(E8M0{bits}.value());  // here, so that there is no branch
+  // E8M0::value() with no branch: byte 0 is subnormal, and 255 is NaN.
+  const uint32_t e8m0 = max(bits << 23, 1u << 22) | (bits + 1) >> 8;
   return bit_cast<float>(field.scales.dtype == DType::kF32 ? bits : e8m0);
 }
 
