@@ -1,9 +1,8 @@
-"""Rewrites the figures in docs/benchmarks.md, and docs/speed.png, from the saved reports.
+"""Rewrites the figures in docs/benchmarks.md, and docs/speed.png, from docs/h100.json.
 
     python -m build_tools.benchmark_page
 
-Each block of the page between `<!-- NAME -->` and `<!-- end -->` is made here. No ratio is ever
-taken between two runs.
+Each block of the page between `<!-- NAME -->` and `<!-- end -->` is made here.
 """
 
 import json
@@ -23,7 +22,7 @@ Row = dict[str, Any]
 Rows = dict[str, Row]
 
 DOCS = Path(__file__).parents[1] / "docs"
-_FAMILIES = "attention", "mla", "sparse", "indexer", "step", "plan"  # those of h100.json
+_FAMILIES = "attention", "mla", "sparse", "indexer", "step", "plan"  # those of the first tables
 
 # A row belongs to the first table and group whose patterns match its name.
 _GROUPS = {
@@ -69,10 +68,12 @@ _COSTS = [
 ]
 
 _PLOTTED = """
+    fused-128x128 fused-4096x128 fused-4096x128-fp8q
     decode-fp8 draft4-fp8-64/8 prefill-fp8 prefill-fp8-chunk mixed-fp8-128+2048 mla-fp8-b128-h16
     mla-fp8-b128-h128 indexer-decode-b64 indexer-prefill-4096x4096 decode-b8-l1024 decode-b64-l4096
-    prefill-paged prefill-chunk mixed-128+2048 mla-b1-h16 mla-b128-h16 mla-b128-h128
-    sparse-b128-h128-q2 sparse-b8-h64-q1 sparse-prefill-h128
+    prefill-ragged prefill-chunk mixed-128+2048 mla-b1-h16 mla-b128-h16 mla-b128-h128
+    sparse-b128-h128-q2 sparse-b8-h64-q1 sparse-prefill-h128 rmsnorm-8192x7168 rope-1 sample-b64
+    topk-64x131072-k2048
 """.split()  # noqa: SIM905
 
 
@@ -157,14 +158,18 @@ def _errors(row: Row) -> list[str]:
 
 def _grouped(table: str, rows: Rows) -> str:
     lines: list[Sequence[str]] = []
+    has_work = all("work" in row for row in rows.values())
     for group in (group for group in _GROUPS if group[0] == table):
         members = [row for name, row in rows.items() if group_of(name) == group]
         lines += [[f"*{group[1]}*"]] if members and group[1] else []
         for row in members:
             last = _errors(row) if table in ("fp8", "accuracy") else [_target(row)]
-            lines.append([row["name"], row.get("work", ""), *_times(row), *last])
+            work = [row["work"]] if has_work else []
+            lines.append([row["name"], *work, *_times(row), *last])
+    if not lines:
+        return "The report has none of these rows."
     end = ">Our error|>Peer's error" if table in ("fp8", "accuracy") else ">Target"
-    return _table(f"Row|Work|>aiter_like|Best peer|>Over peer|>Floor|{end}", lines)
+    return _table(f"Row{'|Work' * has_work}|>aiter_like|Best peer|>Over peer|>Floor|{end}", lines)
 
 
 def _summary(groups: dict[str, tuple[list[Row], int]]) -> str:
@@ -203,14 +208,15 @@ def _host(rows: Iterable[Row]) -> str:
     return f"An eager call costs the CPU, in µs: {', '.join(timed)}."
 
 
-def blocks(report: Report, earlier: Report) -> dict[str, str]:
+def blocks(report: Report) -> dict[str, str]:
     rows = _served_rows(report)
     tables = {table: names_in(table) for table in ("fp8", "16-bit", "further", "accuracy")}
     missing = [name for names in tables.values() for name in names if name not in rows]
     families: dict[str, list[Row]] = {}
-    for row in earlier["rows"]:
-        families.setdefault(row["family"], []).append(row)
-    others = [row for row in earlier["rows"] if row["family"] not in (*_FAMILIES, "sweep")]
+    for row in report["rows"]:
+        if row["family"] not in _FAMILIES:
+            families.setdefault(row["family"], []).append(row)
+    others = [row for row in report["rows"] if row["family"] not in (*_FAMILIES, "sweep")]
     shown = [row for row in others if row["h100_target_us"] or row["peers_us"]]
     timed = {table: [rows[n] for n in tables[table] if n in rows] for table in ("fp8", "16-bit")}
     return {
@@ -221,23 +227,22 @@ def blocks(report: Report, earlier: Report) -> dict[str, str]:
         "costs": _costs(rows),
         "variants": _variants(rows),
         "host": _host(rows.values()),
-        "earlier run": f"The run: {title(earlier)}.",
-        "earlier summary": _summary({name: (each, len(each)) for name, each in families.items()}),
-        "earlier rows": _table(
+        "other summary": _summary({name: (each, len(each)) for name, each in families.items()}),
+        "other rows": _table(
             "Row|>aiter_like|Best peer|>Over peer|>Floor|>Target",
             ([row["name"], *_times(row), _target(row)] for row in shown),
         ),
-        "earlier host": _host(others),
+        "other host": _host(others),
     }
 
 
-def load(name: str) -> Report:
-    return dict(json.loads((DOCS / name).read_bytes()))
+def load() -> Report:
+    return dict(json.loads((DOCS / "h100.json").read_bytes()))
 
 
 def rendered_page() -> str:
     page = (DOCS / "benchmarks.md").read_text(encoding="utf-8")
-    for name, text in blocks(load("h100.json"), load("h100-flashinfer.json")).items():
+    for name, text in blocks(load()).items():
         start, end = f"<!-- {name} -->\n", "<!-- end -->"
         (block,) = re.findall(f"{start}.*?{end}", page, re.DOTALL)
         page = page.replace(block, f"{start}\n{text}\n\n{end}")
@@ -246,9 +251,9 @@ def rendered_page() -> str:
 
 def main() -> None:
     (DOCS / "benchmarks.md").write_text(rendered_page(), encoding="utf-8")
-    report = load("h100.json")
-    rows = _served_rows(report)
-    plotted = [rows[name] for name in _PLOTTED if name in rows]
+    report = load()
+    rows = {row["name"]: row for row in report["rows"]} | _served_rows(report)
+    plotted = [rows[name] for name in _PLOTTED if name in rows and rows[name]["peers_us"]]
     draw(report | {"rows": plotted}, title(report), DOCS / "speed.png")
 
 

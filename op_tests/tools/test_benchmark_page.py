@@ -1,4 +1,4 @@
-"""docs/benchmarks.md shows the saved reports."""
+"""docs/benchmarks.md shows the saved report."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from build_tools import benchmark_page as page
 pytestmark = pytest.mark.host
 
 
-def test_the_page_is_what_its_reports_give():
+def test_the_page_is_what_its_report_gives():
     written = (page.DOCS / "benchmarks.md").read_text(encoding="utf-8")
     assert written == page.rendered_page(), "run `python -m build_tools.benchmark_page`"
 
@@ -24,9 +24,8 @@ def test_ratios_are_to_the_fastest_peer_and_misses_are_bold():
             "peer_errors": {"FA3": 0.02, "FlashMLA": None}, "h100_target_us": None,
         }  # fmt: skip
 
-    earlier = page.load("h100-flashinfer.json")
     rows = [row("decode-fp8", 32.0, 0.021), row("prefill-fp8", 200.0, 0.023)]
-    blocks = page.blocks(earlier | {"rows": rows}, earlier)
+    blocks = page.blocks(page.load() | {"rows": rows})
     assert "| fp8 | 2 of 22 | 0.80 | **2.00** | prefill-fp8 |" in blocks["summary"]
     assert "| 32.0 | FA3 100.0 | 0.32 | 1.0 | 2.1% | 2% |" in blocks["fp8"]
     assert "| 200.0 | FA3 100.0 | **2.00** | 1.0 | **2.3%** | 2% |" in blocks["fp8"]
