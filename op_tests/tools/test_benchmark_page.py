@@ -22,6 +22,7 @@ def test_ratios_are_to_the_fastest_peer_and_misses_are_bold():
             "name": name, "work": "", "time_us": time_us, "floor_us": 1.0, "host_us": None,
             "peers_us": {"FA3": 100.0, "FlashMLA": 400.0}, "variants_us": {}, "error": error,
             "peer_errors": {"FA3": 0.02, "FlashMLA": None}, "h100_target_us": None,
+            "family": "attention",
         }  # fmt: skip
 
     rows = [row("decode-fp8", 32.0, 0.021), row("prefill-fp8", 200.0, 0.023)]
