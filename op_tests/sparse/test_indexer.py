@@ -13,7 +13,6 @@ from aiter_like.testing import Guards, assert_same_bits, marked
 from aiter_like.testing.indexer.cases import (
     assert_scores_match,
     indexer_arguments,
-    matrix_e4m3,
     run_and_check_indexer,
 )
 from aiter_like.testing.mla.cases import assert_attention_matches
@@ -21,11 +20,6 @@ from aiter_like.testing.quantize import reference as writers
 from aiter_like.testing.sparse.cases import expected_sparse
 
 OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
-
-
-@pytest.fixture(params=["bf16", "fp8"])
-def dtype(request, device):
-    return torch.bfloat16 if request.param == "bf16" else matrix_e4m3(device)
 
 
 @given(data=st.data())

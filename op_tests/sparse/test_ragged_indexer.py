@@ -18,11 +18,6 @@ from aiter_like.testing.indexer.cases import (
 OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
 
-@pytest.fixture(params=["bf16", "fp8"])
-def dtype(request, device):
-    return torch.bfloat16 if request.param == "bf16" else matrix_e4m3(device)
-
-
 @given(data=st.data())
 def test_any_ranges_match_and_stay_inside_the_output(device, on_gpu, data):
     def draw(*choices):
