@@ -28,6 +28,24 @@ P = ParamSpec("P")
 _library = torch.library.Library("aiter_like", "DEF")
 
 Pairs = Sequence[tuple[str, str]]
+Native = Callable[..., bool]  # false if the tensors are not on its device
+
+# An op's entry. It is written out for each stub, since forwarding *args and binding keywords
+# would cost as much as the binding's checks. `__native` is that of the latest call's device. The
+# dispatcher costs several microseconds, so only a trace goes through it.
+_ENTRY = """
+def entry{parameters}:
+    if __is_compiling() or __dispatch_modes() or __is_in_mode():
+        __trace({names})
+    elif not __native({names}):
+        __eager({names})
+"""
+_SCOPE = {
+    "__is_compiling": is_dynamo_compiling,
+    "__dispatch_modes": _len_torch_dispatch_stack,
+    "__is_in_mode": is_in_torch_dispatch_mode,
+    "__native": lambda *args: False,
+}
 
 
 def compile_ops(
@@ -75,23 +93,23 @@ def compile_ops(
         lead = next((i for i, name in enumerate(names) if hints.get(name) is torch.Tensor), None)
         if lead is None or hints.get("return") is not type(None):
             raise TypeError(f"compile_ops: {op} must take a Tensor and be annotated `-> None`")
-        natives: dict[object, Callable[..., None]] = {}  # by device
-        count = len(names)
+        natives: dict[object, Native] = {}  # by device
+        count = sum(p.kind is not p.KEYWORD_ONLY for p in signature.parameters.values())
         if unknown := set(mutates).union(*in_place, *may_overlap).difference(names):
             raise ValueError(f"compile_ops: {op} has no parameter {min(unknown)!r}")
         written = [names.index(name) for name in mutates]
 
-        def native_for(device: torch.device) -> Callable[..., None]:
+        def native_for(device: torch.device) -> Native:
             module = load(Recipe(family, target_for(device), tuple(defines), root))
-            native = module.bind(
-                function or stub.__name__.lstrip("_"), op, names, mutates, in_place, may_overlap
-            )
-            if device.type == "cuda":
+            exported = function or stub.__name__.lstrip("_")
+            gpu = (device.index or 0) if device.type == "cuda" else -1
+            if gpu >= 0:
                 faults.gpus.add(device)
+            native = module.bind(exported, op, names, mutates, in_place, may_overlap, gpu)
             return natives.setdefault(device, native)
 
         def eager(*args: Any, **kwargs: Any) -> None:
-            if kwargs or len(args) != count:
+            if len(args) != len(names):
                 bound = signature.bind(*args, **kwargs)
                 bound.apply_defaults()
                 args = tuple(bound.arguments.values())
@@ -99,6 +117,7 @@ def compile_ops(
             if native is None:
                 _require_real_tensor(op, names[lead], args[lead])
                 native = native_for(args[lead].device)
+            scope["__native"] = native
             native(*args)
 
         key = "_".join([op, *defines]).replace("=", "_")
@@ -109,27 +128,31 @@ def compile_ops(
         traced = getattr(torch.ops.aiter_like, key).default
         write_through_bases(_library, traced, eager)
 
-        @functools.wraps(stub)
-        def call(*args: P.args, **kwargs: P.kwargs) -> None:
-            # The dispatcher costs several microseconds, so only a trace goes through it.
-            if is_dynamo_compiling() or _len_torch_dispatch_stack() or is_in_torch_dispatch_mode():
-                if is_dynamo_compiling():
-                    from aiter_like.jit.dynamo import comptime, request_finish
+        def trace(*args: Any) -> None:
+            if is_dynamo_compiling():
+                from aiter_like.jit.dynamo import comptime, request_finish
 
-                    comptime(request_finish)
-                values = [*args, *[kwargs.get(name) for name in names[len(args) :]]]
-                trace_writes(op, tensors_in([values[i] for i in written]), tensors_in(values))
-                traced(*args, **kwargs)
-            elif kwargs or len(args) != count:
-                eager(*args, **kwargs)
-            else:
-                natives.get(getattr(args[lead], "device", None), eager)(*args)
+                comptime(request_finish)
+            trace_writes(op, tensors_in([args[i] for i in written]), tensors_in(args))
+            traced(*args[:count], **dict(zip(names[count:], args[count:], strict=True)))
 
+        scope: dict[str, Any] = {**_SCOPE, "__eager": eager, "__trace": trace}
+        call = _with_signature(stub, scope)
         if not defines and _env.builds_on_import():
             native_for(best_device())
         return call
 
     return decorate
+
+
+def _with_signature(stub: Callable[P, None], scope: dict[str, Any]) -> Callable[P, None]:
+    given = inspect.signature(stub).parameters
+    bare = inspect.Signature([inspect.Parameter(p.name, p.kind) for p in given.values()])
+    exec(_ENTRY.format(parameters=bare, names=", ".join(given)), scope)
+    entry = functools.update_wrapper(scope.pop("entry"), stub)
+    for defaults in ("__defaults__", "__kwdefaults__"):
+        setattr(entry, defaults, getattr(inspect.unwrap(stub), defaults))
+    return entry
 
 
 def _require_real_tensor(op: str, name: str, value: object) -> None:

@@ -29,7 +29,7 @@ REFUSALS = [
     ("kv_c", lambda x: x[:, 0], ValueError, r"\[tokens=5, kv_heads, latent_dim=512\], got"),
     ("kv_c", torch.Tensor.half, TypeError, "dtype bfloat16, got float16"),
     ("kv_c", lambda x: x.repeat(1, 1, 2)[..., ::2], ValueError, "stride 1 on its last axis"),
-    ("kv_c", lambda x: x.to("meta"), ValueError, "dense tensor with storage, got .* meta"),
+    ("kv_c", lambda x: x.to("meta"), ValueError, "GPU or the CPU, got meta"),
     ("kv_c", lambda x: x.float().to_sparse(), ValueError, "dense tensor with storage"),
     ("k_pe", lambda x: x[..., :32], ValueError, r"rope_dim=64\], got \[5, 1, 32\]"),
     ("k_weight", lambda x: None, TypeError, "be a tensor, got NoneType"),

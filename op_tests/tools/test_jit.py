@@ -152,6 +152,26 @@ def test_build_on_import(sources, cache, monkeypatch):
     assert len(list(cache.glob("modules/planted-*.so"))) == 1
 
 
+def test_a_stub_has_defaults_and_keywords_eager_or_traced(planted_sources):
+    @aiter_like.compile_ops(
+        "planted", mutates=("out",), function="planted", source_dir=planted_sources
+    )
+    def with_keywords(x: torch.Tensor, *, out: torch.Tensor, bug: int = 0) -> None: ...
+
+    x = torch.randn(2, 128)
+    expected, *outs = torch.zeros(4, 2, 128).clone()
+    with_keywords(x, out=expected, bug=0)
+    assert expected.any()
+    compiled = torch.compile(with_keywords, backend="aot_eager", fullgraph=True)
+    for op, out in zip(
+        (with_keywords, compiled, torch.ops.aiter_like.with_keywords), outs, strict=True
+    ):
+        op(x, out=out)
+        assert torch.equal(out, expected)
+    with pytest.raises(TypeError, match=r"with_keywords\(\) missing .* 'out'"):
+        with_keywords(x)
+
+
 @pytest.mark.parametrize(
     ("find", "advice"),
     [

@@ -43,6 +43,7 @@ std::string to_text(DType dtype) {
     case DType::kE5M2: return "float8_e5m2";
     case DType::kE5M2Fnuz: return "float8_e5m2fnuz";
     case DType::kE8M0: return "float8_e8m0fnu";
+    case DType::kE2M1x2: return "float4_e2m1fn_x2";
     default: return "another dtype";
   }
 }

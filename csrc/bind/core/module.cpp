@@ -5,6 +5,7 @@
 #include <pybind11/pybind11.h>
 
 #include <bitset>
+#include <forward_list>
 #include <utility>
 
 #include "host/call.h"
@@ -37,6 +38,7 @@ bool is_true(PyObject* answer) {
 bool ask(py::handle function) { return is_true(PyObject_CallNoArgs(function.ptr())); }
 
 DType to_dtype(DLDataType type) {
+  if (type.lanes == 2 && type.code == kDLFloat4_e2m1fn) return DType::kE2M1x2;
   if (type.lanes != 1) return DType::kOther;
   switch (type.code << 8 | type.bits) {
     case kDLBool << 8 | 8: return DType::kBool;
@@ -62,6 +64,11 @@ bool is_gpu(DLDevice device) {
   return device.device_type == kDLCUDA || device.device_type == kDLROCM;
 }
 
+bool is_host(DLDevice device) {
+  const DLDeviceType type = device.device_type;
+  return type == kDLCPU || type == kDLCUDAHost || type == kDLROCMHost;
+}
+
 std::string device_text(DLDevice device) {
   return is_gpu(device) ? concat("cuda:", device.device_id) : "cpu";
 }
@@ -72,37 +79,37 @@ struct Operand {
   const TensorView* view;
   size_t parameter;
   intptr_t begin, end;
-
-  Operand(PyObject* object, const TensorView& t, size_t parameter)
-      : object(object), view(&t), parameter(parameter), begin(intptr_t(t.data)) {
-    int64_t last = 0;  // may be anything for an empty tensor, which `overlap` then clears
-    for (int axis = 0; axis < t.rank; ++axis) last += (t.shape[axis] - 1) * t.strides[axis];
-    end = begin + (last + 1) * t.item_bytes;
-  }
 };
 
 // Reads one call's arguments, and holds them all to the first tensor's device.
 class Reader {
  public:
-  explicit Reader(const char* op) : op_(op) {}
+  Reader(const char* op, size_t parameters) : op_(op) { operands_.reserve(parameters); }
 
   DLDevice device() const { return device_; }
+  std::span<const Operand> operands() const { return operands_; }
 
-  void read(py::handle object, const char* name, Parameter parameter, Argument& out) {
+  void read(py::handle object, size_t index, const char* name, Parameter parameter, Argument& out) {
     out.present = !(parameter.optional && object.is_none());
     if (!out.present) return;
     switch (parameter.kind) {
-      case Parameter::kTensor: return read_tensor(object, name, out.tensor);
+      case Parameter::kTensor: return read_tensor(object, index, name, out.tensor);
       case Parameter::kTensorList:
         if (!py::isinstance<py::list>(object) && !py::isinstance<py::tuple>(object)) {
           refuse(object, name, "a list of tensors");
         }
-        for (py::handle item : object) read_tensor(item, name, out.tensors.emplace_back());
+        out.tensors = &lists_.emplace_front(PySequence_Fast_GET_SIZE(object.ptr()));
+        for (size_t i = 0; TensorView& view : lists_.front()) {
+          read_tensor(PySequence_Fast_GET_ITEM(object.ptr(), i++), index, name, view);
+        }
         return;
       case Parameter::kInt: return read_scalar(object, name, "an int", out.integer);
       case Parameter::kFloat: return read_scalar(object, name, "a float", out.real);
       case Parameter::kBool: return read_scalar(object, name, "a bool", out.flag);
-      case Parameter::kText: return read_scalar(object, name, "a str", out.text);
+      case Parameter::kText:
+        std::string_view text;
+        read_scalar(object, name, "a str", text);
+        out.text = text.data(), out.text_bytes = text.size();
     }
   }
 
@@ -130,25 +137,35 @@ class Reader {
     }
   }
 
-  void read_tensor(py::handle object, const char* name, TensorView& view) {
+  void read_tensor(py::handle object, size_t index, const char* name, TensorView& view) {
     if (!is_tensor(object)) refuse(object, name, "a tensor");
     view.op = op_;
     view.name = name;
     DLTensor tensor;
-    if (dlpack->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
+    const bool is_dense = dlpack->dltensor_from_py_object_no_sync(object.ptr(), &tensor) == 0;
+    if (!is_dense || !(is_gpu(tensor.device) || is_host(tensor.device))) {
       PyErr_Clear();
-      check(view).require(false, "be a dense tensor with storage, got ",
-                          std::string(py::str(object.attr("layout"))), " on ",
-                          std::string(py::str(object.attr("device"))));
+      const std::string device = py::str(object.attr("device"));
+      check(view)
+          .require(device == "cpu" || device.starts_with("cuda"), "be on a GPU or the CPU, got ",
+                   device)
+          .require(false, "be a dense tensor with storage, got ",
+                   std::string(py::str(object.attr("layout"))));
     }
+    if (is_host(tensor.device)) tensor.device = {kDLCPU, 0};
     check(view).require(tensor.ndim < TensorView::kMaxRank, "have fewer than ",
                         TensorView::kMaxRank, " axes, got ", tensor.ndim);
     view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
     view.dtype = to_dtype(tensor.dtype);
     view.item_bytes = tensor.dtype.bits * tensor.dtype.lanes / 8;
     view.rank = tensor.ndim;
-    std::copy_n(tensor.shape, view.rank, view.shape);
-    std::copy_n(tensor.strides, view.rank, view.strides);
+    int64_t last = 0;  // may be anything for an empty tensor, which `overlap` then clears
+    for (int axis = 0; axis < view.rank; ++axis) {
+      view.shape[axis] = tensor.shape[axis], view.strides[axis] = tensor.strides[axis];
+      last += (tensor.shape[axis] - 1) * tensor.strides[axis];
+    }
+    const intptr_t begin = intptr_t(view.data);
+    operands_.push_back({object.ptr(), &view, index, begin, begin + (last + 1) * view.item_bytes});
     check(view).require(tensor.data || view.numel() == 0, "have storage, got a fake tensor");
     // DLPack drops a lazy negation. Only `z.conj().imag` makes one, and it never has stride 1.
     if (tensor.dtype.code == kDLFloat && (view.rank == 0 || view.stride(-1) != 1)) {
@@ -156,7 +173,6 @@ class Reader {
                           "not be lazily negated: call resolve_neg() on it");
     }
 
-    if (!is_gpu(tensor.device)) tensor.device = {kDLCPU, 0};
     if (!first_name_) {
       first_name_ = name;
       device_ = tensor.device;
@@ -170,6 +186,8 @@ class Reader {
   const char* op_;
   const char* first_name_ = nullptr;
   DLDevice device_{kDLCPU, 0};
+  std::vector<Operand> operands_;
+  std::forward_list<std::vector<TensorView>> lists_;
 };
 
 struct OutOfMemoryError : std::runtime_error {
@@ -262,31 +280,20 @@ struct BoundOp {
 
   Export function;
   std::string op;
+  int gpu;  // whose tensors it takes, or -1 for the CPU's
   std::vector<std::string> names;
   std::vector<size_t> positions;  // of each of those among the function's parameters
   Set written;
   Set in_place[Export::kMaxParameters], may_overlap[Export::kMaxParameters];  // each one's partners
 
-  std::vector<Operand> read(Reader& reader, std::span<PyObject* const> objects,
-                            Argument* arguments) const {
+  void read(Reader& reader, std::span<PyObject* const> objects, Argument* arguments) const {
     if (objects.size() != names.size()) {
       throw TypeError(concat(op, " takes ", int(names.size()), " arguments"));
     }
-    std::vector<Operand> operands;
-    operands.reserve(names.size());
-    for (size_t i = 0; i < names.size(); ++i) {
-      Argument& argument = arguments[positions[i]];
-      const Parameter parameter = function.parameters[positions[i]];
-      reader.read(objects[i], names[i].c_str(), parameter, argument);
-      if (argument.present && parameter.kind == Parameter::kTensor) {
-        operands.emplace_back(objects[i], argument.tensor, i);
-      }
-      for (size_t item = 0; item < argument.tensors.size(); ++item) {
-        operands.emplace_back(PySequence_Fast_GET_ITEM(objects[i], item), argument.tensors[item],
-                              i);
-      }
+    for (size_t i = 0; const size_t at : positions) {
+      reader.read(objects[i], i, names[i].c_str(), function.parameters[at], arguments[at]);
+      ++i;
     }
-    return operands;
   }
 
   void refuse_overlaps(std::span<const Operand> operands) const {
@@ -330,7 +337,8 @@ struct BoundOp {
     return false;
   }
 
-  void operator()(std::span<PyObject* const> objects) const {
+  // Returns false, having done nothing, if the tensors are on another device.
+  bool operator()(std::span<PyObject* const> objects) const {
     Caller& caller = Caller::current();
     if (holds_fault(caller.word) || holds_fault(graphs_word)) faults.attr("raise_before")(op);
     if (ask(is_jit_tracing)) {
@@ -340,8 +348,10 @@ struct BoundOp {
     if (PyLong_AsLong(PyDict_GetItem(forward_ad_names.ptr(), dual_level_name.ptr())) >= 0)
       throw std::runtime_error(concat(op, ": it has no derivative, so forward-mode AD is refused"));
     Argument arguments[Export::kMaxParameters];
-    Reader reader(op.c_str());
-    const std::vector<Operand> operands = read(reader, objects, arguments);
+    Reader reader(op.c_str(), names.size());
+    read(reader, objects, arguments);
+    if ((is_gpu(reader.device()) ? reader.device().device_id : -1) != gpu) return false;
+    const std::span<const Operand> operands = reader.operands();
     refuse_overlaps(operands);
 
     const py::tuple outputs = tuple_of(operands, written);
@@ -350,6 +360,7 @@ struct BoundOp {
     }
     launch(reader, arguments, caller);
     is_true(PyObject_CallOneArg(increment_version.ptr(), outputs.ptr()));
+    return true;
   }
 
   void launch(const Reader& reader, const Argument* arguments, Caller& caller) const {
@@ -393,8 +404,8 @@ void translate(std::exception_ptr error) {
 // Python calls this directly: pybind11's dispatch would copy the arguments twice.
 PyObject* call_bound_op(PyObject* capsule, PyObject* const* objects, Py_ssize_t count) {
   try {
-    (*static_cast<BoundOp*>(PyCapsule_GetPointer(capsule, nullptr)))({objects, size_t(count)});
-    Py_RETURN_NONE;
+    const auto& op = *static_cast<BoundOp*>(PyCapsule_GetPointer(capsule, nullptr));
+    return PyBool_FromLong(op({objects, size_t(count)}));
   } catch (py::error_already_set& e) {
     e.restore();
   } catch (const std::exception& e) {
@@ -418,14 +429,14 @@ size_t position_in(const Export& function, const std::string& name, size_t index
 
 py::object bind(const std::string& function, const std::string& op, const py::list& names,
                 const py::iterable& written, const py::iterable& in_place,
-                const py::iterable& may_overlap) {
+                const py::iterable& may_overlap, int gpu) {
   for (const Export& candidate : exports()) {
     if (candidate.name != function) continue;
     if (candidate.parameters.size() != names.size()) {
       throw TypeError(concat(op, ": the stub has ", int(names.size()), " parameters but ", function,
                              " has ", int(candidate.parameters.size())));
     }
-    auto* bound = new BoundOp{candidate, op, {}};  // never freed: fault sites point into it
+    auto* bound = new BoundOp{candidate, op, gpu};  // never freed: fault sites point into it
     for (py::handle name : names) {
       bound->names.push_back(name.cast<std::string>());
       bound->positions.push_back(
@@ -483,6 +494,6 @@ PYBIND11_MODULE(native, module) {
   module.def("initialize", aiter_like::initialize);
   module.def("bind", aiter_like::bind, py::arg("function"), py::arg("op"), py::arg("names"),
              py::arg("written") = py::tuple(), py::arg("in_place") = py::tuple(),
-             py::arg("may_overlap") = py::tuple());
+             py::arg("may_overlap") = py::tuple(), py::arg("gpu") = -1);
   module.def("take_fault", aiter_like::take_fault);
 }

@@ -67,14 +67,16 @@ struct Parameter {
   bool optional = false;
 };
 
-struct Argument {  // the member that the parameter's kind names is set
+// The member that the parameter's kind names is set. None has a constructor for each call to run.
+struct Argument {
   bool present;
   TensorView tensor;
-  std::vector<TensorView> tensors;
+  const std::vector<TensorView>* tensors;
   int64_t integer;
   double real;
   bool flag;
-  std::string_view text;
+  const char* text;
+  size_t text_bytes;
 };
 
 template <Parameter::Kind kKind, auto kMember>
@@ -88,7 +90,10 @@ struct Passing;
 template <>
 struct Passing<TensorView> : StoredIn<Parameter::kTensor, &Argument::tensor> {};
 template <>
-struct Passing<std::vector<TensorView>> : StoredIn<Parameter::kTensorList, &Argument::tensors> {};
+struct Passing<std::vector<TensorView>> {
+  static constexpr Parameter kParameter{Parameter::kTensorList};
+  static const auto& get(const Argument& argument) { return *argument.tensors; }
+};
 template <>
 struct Passing<int64_t> : StoredIn<Parameter::kInt, &Argument::integer> {};
 template <>
@@ -96,7 +101,10 @@ struct Passing<double> : StoredIn<Parameter::kFloat, &Argument::real> {};
 template <>
 struct Passing<bool> : StoredIn<Parameter::kBool, &Argument::flag> {};
 template <>
-struct Passing<std::string_view> : StoredIn<Parameter::kText, &Argument::text> {};
+struct Passing<std::string_view> {
+  static constexpr Parameter kParameter{Parameter::kText};
+  static std::string_view get(const Argument& a) { return {a.text, a.text_bytes}; }
+};
 template <class T>
 struct Passing<std::optional<T>> {
   static constexpr Parameter kParameter{Passing<T>::kParameter.kind, true};
@@ -106,7 +114,7 @@ struct Passing<std::optional<T>> {
 };
 
 struct Export {
-  static constexpr size_t kMaxParameters = 40;
+  static constexpr size_t kMaxParameters = 64;
 
   const char* name;
   const char* declaration;  // of the parameters, if they are bound by name

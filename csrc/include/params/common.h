@@ -28,6 +28,7 @@ enum class DType : uint8_t {
   kE5M2,
   kE5M2Fnuz,
   kE8M0,
+  kE2M1x2,  // two values in a byte
   kOther,
 };
 
