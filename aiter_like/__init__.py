@@ -11,6 +11,7 @@ from aiter_like.ops.attention.merge import merge_attention, merge_attention_acro
 from aiter_like.ops.attention.mla import mla_attention
 from aiter_like.ops.attention.plan import AttentionPlan, plan_attention
 from aiter_like.ops.attention.profiler import profile_attention
+from aiter_like.ops.attention.shared_prefix import SharedPrefixes, shared_prefix_attention
 from aiter_like.ops.attention.sparse import ExtraKeys, sparse_mla_attention
 from aiter_like.ops.kv_cache.formats import MLACacheViews, split_mla_cache
 from aiter_like.ops.kv_cache.fused_mla import (
@@ -92,6 +93,7 @@ __all__ = [
     "ExtraKeys",
     "MLACacheViews",
     "MoeAlltoAll",
+    "SharedPrefixes",
     "append_paged_kv_cache",
     "append_paged_mla_kv_cache",
     "apply_llama31_rope",
@@ -146,6 +148,7 @@ __all__ = [
     "sampling_from_logits",
     "sampling_from_probs",
     "sampling_from_uniforms",
+    "shared_prefix_attention",
     "softmax",
     "sparse_mla_attention",
     "split_mla_cache",
