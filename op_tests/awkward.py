@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import aiter_like
 from aiter_like.testing import Guards, assert_same_bits
 from aiter_like.testing.paged.cases import map_tensors, tensors_of
+from aiter_like.testing.reference import copy_of
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
@@ -48,7 +49,7 @@ def expanded(x):
 
 def assert_refused(op, arguments, name, spoil, error, message):
     """The error names the op, and nothing is written."""
-    before = map_tensors(arguments, torch.Tensor.clone)
+    before = map_tensors(arguments, copy_of)
     with pytest.raises(error, match=f"^{op.__name__}: .*{message}"):
         op(**{**arguments, name: spoil(arguments.get(name))})
     aiter_like.synchronize()
@@ -68,4 +69,4 @@ def assert_skipped_with_fault(op, arguments, as_padding, culprit):
 
 
 def cloned(arguments):
-    return map_tensors(arguments, torch.Tensor.clone)
+    return map_tensors(arguments, copy_of)

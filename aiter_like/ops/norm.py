@@ -40,8 +40,9 @@ _add_quant = _in_place(mutates=("residual", "out"), name="fused_add_rmsnorm_quan
 def _layernorm(input: Tensor, gemma: Tensor, beta: Tensor, out: Tensor, eps: float) -> None: ...
 
 
-def _tensor_or_value(scale: float | Tensor) -> tuple[Tensor | None, float]:
-    return (scale, 1.0) if isinstance(scale, Tensor) else (None, scale)
+def tensor_or_value(scale: float | Tensor | None) -> tuple[Tensor | None, float]:
+    """A scale as a stub's two parameters. None is 1."""
+    return (scale, 1.0) if scale is None or isinstance(scale, Tensor) else (None, scale)
 
 
 def rmsnorm(
@@ -114,7 +115,7 @@ def rmsnorm_quant(
     out: the input's shape, in any e4m3 or e5m2 format.
     scale: a float, or one fp32 element on the device.
     """
-    _quant(input, None, weight, out, *_tensor_or_value(scale), eps)
+    _quant(input, None, weight, out, *tensor_or_value(scale), eps)
 
 
 def fused_add_rmsnorm_quant(
@@ -129,7 +130,7 @@ def fused_add_rmsnorm_quant(
     """`residual` becomes the sum of the two, and `out` its `rmsnorm_quant`. `input` is kept."""
     if residual is None:
         raise TypeError("fused_add_rmsnorm_quant: residual must be a tensor, got NoneType")
-    _add_quant(input, residual, weight, out, *_tensor_or_value(scale), eps)
+    _add_quant(input, residual, weight, out, *tensor_or_value(scale), eps)
 
 
 def layernorm(

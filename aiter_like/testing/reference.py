@@ -48,3 +48,8 @@ def group_dequantize(quantized: Tensor, scales: Tensor) -> Tensor:
 def raw(x: Tensor) -> Tensor:
     """`x` as integers of the same width: torch cannot index every fp8 type, nor compare NaN."""
     return x.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize])
+
+
+def copy_of(x: Tensor) -> Tensor:
+    """torch does not copy every one-byte type."""
+    return raw(x).clone().view(x.dtype)

@@ -26,15 +26,6 @@ void write_both(const Call& call, const Placement& placement, int64_t tokens, co
 
 // ---- FlashInfer's writers, which go through a page table.
 
-// Entry `index` of axis 1.
-TensorView half_of(TensorView both, int index) {
-  if (both.data) both.data += index * both.stride(1) * both.item_bytes;
-  std::shift_left(both.shape + 1, both.shape + both.rank, 1);
-  std::shift_left(both.strides + 1, both.strides + both.rank, 1);
-  --both.rank;
-  return both;
-}
-
 // Without `v_cache`, axis 1 of `paged_kv_cache` holds K and V.
 void append_paged_kv_cache(const Call& call, const TensorView& append_key,
                            const TensorView& append_value, const TensorView& batch_indices,
@@ -44,23 +35,10 @@ void append_paged_kv_cache(const Call& call, const TensorView& append_key,
   const auto [tokens, heads, head_dim] = check(append_key).dims("tokens", "kv_heads", "head_dim");
   check(append_key).dtype(kCopiedTypes);
   check(append_value).shape({tokens, heads, any("v_dim")}).dtype_of(append_key);
-  if (!v_cache) {
-    check(paged_kv_cache)
-        .require(paged_kv_cache.rank >= 4 && paged_kv_cache.size(1) == 2,
-                 "be a pair of tensors, or one with K and V on an axis 1 of size 2")
-        .writable();
-  }
-  const auto nhd = [&](TensorView cache, Dim pages, Dim page_size, Dim width) {
-    if (cache.rank == 3) cache = cache.unsqueeze(kv_layout == "HND" ? 2 : 1);  // pages of one row
-    check(cache).dtype_of(append_key);
-    return as_nhd(call, cache, kv_layout, pages, page_size, Dim("kv_heads", append_key.size(1)),
-                  width);
-  };
-  const TensorView keys = nhd(v_cache ? paged_kv_cache : half_of(paged_kv_cache, 0), any("pages"),
-                              any("page_size"), head_dim);
-  const TensorView values =
-      nhd(v_cache ? *v_cache : half_of(paged_kv_cache, 1), Dim("pages", keys.size(0)),
-          Dim("page_size", keys.size(1)), Dim("v_dim", append_value.size(2)));
+  const auto [keys, values] = nhd_pair(call, paged_kv_cache, v_cache, kv_layout, heads, head_dim,
+                                       Dim("v_dim", append_value.size(2)));
+  check(keys).dtype_of(append_key);
+  check(values).dtype_of(append_key);
   write_both(call, page_table(call, tokens, batch_indices, positions, kv_indices, kv_indptr, keys),
              tokens, {append_key, keys}, {append_value, values});
 }
@@ -107,38 +85,21 @@ AL_EXPORT(get_batch_indices_positions);
 
 // ---- aiter's writers, which take slots.
 
-// "auto" copies, and "fp8" casts a 16-bit input.
-void check_cache_dtype(const Call& call, std::string_view kv_cache_dtype, const TensorView& input,
-                       const TensorView& cache) {
-  if (kv_cache_dtype == "auto") {
-    check(input).dtype(kCopiedTypes);
-    check(cache).dtype_of(input);
-    return;
-  }
-  call.require(kv_cache_dtype == "fp8" || kv_cache_dtype == "fp8_e4m3",
-               "kv_cache_dtype must be 'auto', 'fp8' or 'fp8_e4m3', got '", kv_cache_dtype, "'");
-  check(input).dtype(k16Bit);
-  check(cache).dtype({kE4M3, kE4M3Fnuz});
-}
-
-StaticScale scale_for(const Call& call, std::string_view kv_cache_dtype,
-                      const OptionalTensor& scale) {
-  return kv_cache_dtype == "auto" ? StaticScale{} : divided_by(call, scale);
-}
-
 void concat_and_cache_mla(const Call& call, const TensorView& kv_c, const TensorView& k_pe,
                           const TensorView& kv_cache, const TensorView& slot_mapping,
-                          std::string_view kv_cache_dtype, const OptionalTensor& scale) {
+                          std::string_view kv_cache_dtype, const OptionalTensor& scale,
+                          bool bytes_are_fnuz) {
   const auto [tokens, latent_dim] = check(kv_c).dims("tokens", "latent_dim");
-  check_cache_dtype(call, kv_cache_dtype, kv_c, kv_cache);
+  check(kv_c).dtype(kCopiedTypes);
+  const CacheDType stored(call, kv_cache_dtype, bytes_are_fnuz);
   check(k_pe).shape({tokens, any("rope_dim")}).dtype_of(kv_c);
   const int64_t rope_dim = k_pe.size(1);
   check(kv_cache)
       .shape({any("pages"), any("page_size"), Dim("latent_dim+rope_dim", latent_dim + rope_dim)})
       .dense_rows()
       .writable();
-  const TensorView cache = kv_cache.unsqueeze(2);
-  const StaticScale divisor = scale_for(call, kv_cache_dtype, scale);
+  const TensorView cache = stored.of(kv_cache, kv_c).unsqueeze(2);
+  const StaticScale divisor = stored.scale(scale, 1);
   const Placement slots{leading_slots(call, slot_mapping, cache, tokens)};
   write_both(call, slots, slot_mapping.size(0),
              {kv_c.unsqueeze(1), columns(cache, 0, latent_dim), divisor},
@@ -146,29 +107,43 @@ void concat_and_cache_mla(const Call& call, const TensorView& kv_c, const Tensor
 }
 AL_EXPORT(concat_and_cache_mla);
 
-// These writers count tokens by their keys, and ignore any further slots.
-PagedSlots slot_per_key(const Call& call, const TensorView& slots, const TensorView& cache,
-                        Dim tokens) {
-  const PagedSlots paged = paged_slots(call, slots, cache);
-  check(slots).at_least(0, tokens);
-  return paged;
+void concat_mla_k(const Call& call, const TensorView& k, const TensorView& k_nope,
+                  const TensorView& k_pe) {
+  const auto [tokens, heads, nope_dim] = check(k_nope).dims("tokens", "heads", "nope_dim");
+  check(k_nope).dtype(kCopiedTypes);
+  TensorView shared = with_head_axis(k_pe);
+  check(shared).shape({tokens, 1, any("rope_dim")}).dtype_of(k_nope);
+  const int64_t rope_dim = shared.size(2);
+  check(k)
+      .shape({tokens, heads, Dim("nope_dim+rope_dim", nope_dim + rope_dim)})
+      .dtype_of(k_nope)
+      .writable();
+  shared.shape[1] = heads, shared.strides[1] = 0;
+  write_both(call, {}, tokens, {k_nope, columns(k, 0, nope_dim)},
+             {shared, columns(k, nope_dim, rope_dim)});
 }
+AL_EXPORT(concat_mla_k);
 
+// The next two write the tokens that have both a key and a slot.
 void reshape_and_cache_flash(const Call& call, const TensorView& key, const TensorView& value,
                              const TensorView& key_cache, const TensorView& value_cache,
                              const TensorView& slot_mapping, std::string_view kv_cache_dtype,
-                             const OptionalTensor& k_scale, const OptionalTensor& v_scale) {
+                             const OptionalTensor& k_scale, const OptionalTensor& v_scale,
+                             bool bytes_are_fnuz) {
   const auto [tokens, heads, head_dim] = check(key).dims("tokens", "kv_heads", "head_dim");
-  check_cache_dtype(call, kv_cache_dtype, key, key_cache);
+  check(key).dtype(kCopiedTypes);
+  const CacheDType stored(call, kv_cache_dtype, bytes_are_fnuz);
+  const TensorView keys = stored.of(key_cache, key);
   check(value).shape({tokens, heads, any("v_dim")}).dtype_of(key);
   check(key_cache).shape({any("pages"), any("page_size"), heads, head_dim});
   check(value_cache)
       .shape({Dim("pages", key_cache.size(0)), Dim("page_size", key_cache.size(1)), heads,
               Dim("v_dim", value.size(2))})
       .dtype_of(key_cache);
-  write_both(call, {slot_per_key(call, slot_mapping, key_cache, tokens)}, tokens,
-             {key, key_cache, scale_for(call, kv_cache_dtype, k_scale)},
-             {value, value_cache, scale_for(call, kv_cache_dtype, v_scale)});
+  const Placement slots{paged_slots(call, slot_mapping, key_cache)};
+  write_both(call, slots, std::min(tokens.size, slot_mapping.size(0)),
+             {key, keys, stored.scale(k_scale, heads)},
+             {value, stored.of(value_cache, value), stored.scale(v_scale, heads)});
 }
 AL_EXPORT(reshape_and_cache_flash);
 
@@ -176,12 +151,13 @@ void reshape_and_cache(const Call& call, const TensorView& key, const TensorView
                        const TensorView& key_cache, const TensorView& value_cache,
                        const TensorView& slot_mapping, std::string_view kv_cache_dtype,
                        const OptionalTensor& k_scale, const OptionalTensor& v_scale,
-                       bool asm_layout) {
+                       bool asm_layout, bool bytes_are_fnuz) {
   constexpr int kChunk = 8;
   const auto [tokens, heads, head_dim] = check(key).dims("tokens", "kv_heads", "head_dim");
   check(key).dtype(k16Bit).dense_rows(kChunk);
   check(value).shape_of(key).dtype_of(key).dense_rows(kChunk);
-  check_cache_dtype(call, kv_cache_dtype, key, key_cache);
+  const CacheDType stored(call, kv_cache_dtype, bytes_are_fnuz);
+  const TensorView keys = stored.of(key_cache, key);
   check(key_cache).shape({any("pages"), heads, any("head_dim/x"), any("page_size"), any("x")});
   const Dim pages("pages", key_cache.size(0)), page_size("page_size", key_cache.size(3));
   const Dim x("x", key_cache.size(4));
@@ -204,15 +180,16 @@ void reshape_and_cache(const Call& call, const TensorView& key, const TensorView
       TransposedCacheParams{
           .key = strided<2>(key),
           .value = strided<2>(value),
-          .key_cache = strided<4>(key_cache),
+          .key_cache = strided<4>(keys),
           .value_cache = strided<5>(asm_layout ? value_cache : value_cache.unsqueeze(2)),
-          .key_scale = scale_for(call, kv_cache_dtype, k_scale),
-          .value_scale = scale_for(call, kv_cache_dtype, v_scale),
-          .paged = slot_per_key(call, slot_mapping, transposed(key_cache, 1, 3), tokens),
+          .key_scale = stored.scale(k_scale, heads),
+          .value_scale = stored.scale(v_scale, heads),
+          .paged = paged_slots(call, slot_mapping, transposed(key_cache, 1, 3)),
           .head_dim = FastDiv::by(head_dim),
           .x = FastDiv::by(x),
           .y = FastDiv::by(asm_layout ? x : page_size),
-          .tokens = head_dim ? call.count("tokens", tokens) : 0,
+          .tokens =
+              head_dim ? call.count("tokens", std::min(tokens.size, slot_mapping.size(0))) : 0,
           .heads = int(heads),
           .has_aligned_runs = page_size % kChunk == 0 && has_dense_rows(value_cache, kChunk),
       },

@@ -6,7 +6,7 @@ namespace aiter_like {
 
 // Measured on an H100.
 void launch(const GroupQuantParams& p, const Stream& stream) {
-  with_16bit_type(p.input.dtype, [&]<class X>(X) { GroupQuant<X, 128, 2>::launch(p, stream); });
+  launch_group_quant<128, 2>(p, stream);
 }
 
 void launch(const GatherQuantizedParams& p, const Stream& stream) {

@@ -1,5 +1,5 @@
 #include "kernels/cache/fused_mla.h"
-#include "kernels/cache/gather_mla.h"
+#include "kernels/cache/gather.h"
 
 namespace aiter_like {
 
@@ -11,10 +11,9 @@ void launch(const FusedMLACacheParams& p, const Stream& stream) {
   });
 }
 
-void launch(const GatherMLACacheParams& p, const Stream& stream) {
-  with_16bit_type(p.out.dtype, [&]<class X>(X) {
-    GatherMLACache<X, SubwarpRow<16, 4>, 256>::launch(p, stream);
-  });
+void launch(const GatherCacheParams& p, const Stream& stream) {
+  with_16bit_type(p.out.dtype,
+                  [&]<class X>(X) { GatherCache<X, SubwarpRow<16, 4>, 256>::launch(p, stream); });
 }
 
 }  // namespace aiter_like

@@ -35,7 +35,7 @@ REFUSALS = [
     ("k_weight", lambda x: None, TypeError, "be a tensor, got NoneType"),
     ("k_weight", torch.Tensor.float, TypeError, "dtype bfloat16, got float32"),
     ("q_weight", lambda x: x[:448], ValueError, r"\[latent_dim=512\], got \[448\]"),
-    ("kv_cache", lambda x: x.view(torch.float8_e5m2), TypeError, "e4m3fnuz, got float8_e5m2"),
+    ("kv_cache", lambda x: x.view(torch.float8_e5m2), TypeError, "e2m1fn_x2, got float8_e5m2"),
     ("kv_cache", lambda x: x.view(torch.uint8), TypeError, "got uint8"),
     ("kv_cache", lambda x: x[..., :512], ValueError, r"latent_dim\+rope_dim=576\], got"),
     ("q_out", lambda x: x.view(torch.float16), TypeError, "got float16"),

@@ -7,7 +7,7 @@ import torch
 
 import aiter_like
 from aiter_like.compat import flash_mla
-from aiter_like.ops.kv_cache.formats import PACKED, Field, PackedFormat
+from aiter_like.ops.kv_cache.formats import PACKED, TYPE_NAMES, Field, PackedFormat
 from aiter_like.testing import assert_same_bits, relative_error
 from aiter_like.testing.quantize.cases import flashmla_arguments
 from aiter_like.testing.reference import group_dequantize, raw
@@ -123,22 +123,23 @@ def test_a_quantised_caches_format_is_never_guessed(device, dtype, layout, optio
 
 @pytest.mark.parametrize("layout", PACKED)
 def test_the_manual_gives_each_packed_format_as_it_is_described(layout):
-    types = {OCP: "e4m3", torch.float32: "fp32", torch.bfloat16: "bf16", torch.uint8: "e8m0"}
     names = {"ckv_cache": "latent", "kpe_cache": "rotary", "ckv_scale": "scales"}
 
     def text(field):
         if not field.name:
             return f"{field.width} zero"
-        return f"{field.width // field.dtype.itemsize} {types[field.dtype]} {names[field.name]}"
+        return f"{field.values} {TYPE_NAMES[field.dtype]} {names[field.name]}"
 
     blocks = " | ".join(", ".join(map(text, row)) for row in PACKED[layout].blocks)
-    manual = (Path(__file__).parents[2] / "docs/ops/cache-writers.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/ops/cache-formats.md").read_text()
     assert f'| `"{layout}"` | {PACKED[layout].entry} | {blocks} |' in manual
 
 
 def test_a_description_alone_is_enough_to_write_and_read_a_format(device, monkeypatch):
     rope, latent = Field("kpe_cache", 128, torch.bfloat16), Field("ckv_cache", 256, OCP)
-    described = PackedFormat([Field("ckv_scale", 32, torch.float32)], [rope, latent])
+    described = PackedFormat(
+        [Field("ckv_scale", 32, torch.float32)], [rope, latent], least_amax=1e-4
+    )
     monkeypatch.setitem(PACKED, "flashmla_v4", described)
     a = flashmla_arguments(device, "flashmla_v4")
     a["kv_c"], a["k_pe"] = torch.randn(5, 320, device=device).bfloat16().split([256, 64], -1)

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 import aiter_like
 from aiter_like.compat.flashinfer.page import get_seq_lens
+from aiter_like.device import native_e4m3
+from aiter_like.ops.kv_cache.paged import concat_mla_k
 from aiter_like.testing import MARKER, Guards, assert_same_bits, marked
 from aiter_like.testing.paged import reference
 from aiter_like.testing.paged.cases import append_arguments, run_and_check, slot_arguments
@@ -14,6 +16,7 @@ from aiter_like.testing.reference import raw
 from op_tests.awkward import (
     BF16,
     FNUZ,
+    FP8_TYPES,
     FP16,
     FP32,
     INDEX_TYPES,
@@ -74,6 +77,8 @@ def test_a_batch_large_enough_for_several_heads_a_thread(device, on_gpu, name, w
         device, name, tokens=tokens, kv_heads=5, widths=widths, cache_dtype=cache_dtype
     )
     a["slot_mapping"][1::7] = -1
+    if name == FLASH:
+        a["k_scale"] = torch.rand(5, device=device) + 0.01
     a, guards = between_guards(a, 16)
     check(name, a)
     guards.assert_intact()
@@ -96,7 +101,7 @@ def test_slot_writers_between_guards(device, data):
         widths=widths,
         page_size=pick(16, 48) if asm_layout else pick(1, 5, 16),
         dtype=pick(BF16, FP16),
-        cache_dtype=pick(None, OCP, FNUZ),
+        cache_dtype=pick(None, None, *FP8_TYPES),
         index_dtype=pick(*INDEX_TYPES),
         asm_layout=asm_layout,
         whole_pages=pick(False, True),
@@ -104,6 +109,8 @@ def test_slot_writers_between_guards(device, data):
     a["slot_mapping"][1::5] = -1
     if pick(False, True):
         a["scale" if name == CONCAT else "k_scale"] = None
+    if name != CONCAT and pick(False, True):
+        a["v_scale"] = torch.rand(a["key"].shape[1], 2, device=device)[:, 0] + 0.01
     a, guards = between_guards(a, 16 if name == TRANSPOSED else pick(1, 16))
     check(name, a)
     guards.assert_intact()
@@ -149,12 +156,42 @@ def test_padding_leaves_every_other_byte_alone(device):
     guards.assert_intact()
 
 
-def test_fewer_slots_than_keys(device):
-    a = slot_arguments(device, CONCAT, tokens=8)
-    check(CONCAT, {**a, "slot_mapping": a["slot_mapping"][:5]})
-    for name in (FLASH, TRANSPOSED):
-        case = ("slot_mapping", lambda x: x[:5], ValueError, "at least tokens=8 entries")
-        assert_refused(getattr(aiter_like, name), slot_arguments(device, name, tokens=8), *case)
+@pytest.mark.parametrize("name", [CONCAT, FLASH, TRANSPOSED])
+def test_fewer_slots_than_keys(device, name):
+    a = slot_arguments(device, name, tokens=8)
+    check(name, {**a, "slot_mapping": a["slot_mapping"][:5]})
+
+
+@pytest.mark.parametrize("spelling", ["fp8", "fp8_e4m3", "fp8_e5m2"])
+@pytest.mark.parametrize("name", [CONCAT, FLASH, TRANSPOSED])
+def test_a_uint8_cache_holds_the_format_that_is_named(device, name, spelling):
+    dtype = torch.float8_e5m2 if spelling == "fp8_e5m2" else native_e4m3(device)
+    a = slot_arguments(device, name, cache_dtype=dtype) | {"kv_cache_dtype": spelling}
+    caches = {key: raw(x).clone() for key, x in a.items() if key.endswith("_cache")}
+    getattr(aiter_like, name)(**a | caches)
+    check(name, a)
+    for key, cache in caches.items():
+        assert_same_bits(cache, raw(a[key]))
+
+
+@pytest.mark.parametrize("name", [FLASH, TRANSPOSED])
+def test_a_bad_scale_of_one_head_skips_that_head(device, name):
+    a = slot_arguments(device, name, kv_heads=3, cache_dtype=OCP)
+    a["k_scale"] = torch.tensor([1, 0, 2.0], device=device)
+    getattr(aiter_like, name)(**a)
+    with pytest.raises(IndexError, match=f"^{name}: k_scale is not positive"):
+        aiter_like.synchronize()
+    heads = raw(a["key_cache"]).unbind(2 if name == FLASH else 1)
+    assert [bool((head != MARKER).any()) for head in heads] == [True, False, True]
+
+
+@pytest.mark.parametrize(("tokens", "heads", "dtype"), [(3, 5, BF16), (300, 16, OCP)])
+def test_each_head_of_mlas_keys_gets_the_rotary_key(device, tokens, heads, dtype):
+    k_nope = raw(torch.randn(tokens, heads, 256, device=device).to(dtype))[..., :128]
+    k_pe = raw(torch.randn(tokens, 1, 64, device=device).to(dtype))
+    k = marked((tokens, heads, 192), dtype, device)
+    concat_mla_k(k, k_nope.view(dtype), k_pe.view(dtype))
+    assert_same_bits(raw(k), torch.cat([k_nope, k_pe.expand(-1, heads, -1)], -1))
 
 
 def test_pages_past_32_bit_offsets(device):
@@ -248,7 +285,7 @@ def test_flashinfers_sequence_lengths(device):
         (APPEND_MLA, "kpe_cache", lambda x: x.view(OCP)[..., :128], TypeError, "dtype bfloat16"),
         (APPEND_MLA, "kv_indptr", lambda x: x[:0], ValueError, "kv_indptr must have at least 1"),
         (CONCAT, "kv_cache_dtype", lambda x: "fp8", TypeError, "kv_cache must have dtype float8"),
-        (CONCAT, "kv_cache_dtype", lambda x: "int8", ValueError, "'auto', 'fp8' or 'fp8_e4m3'"),
+        (CONCAT, "kv_cache_dtype", lambda x: "int8", ValueError, "'fp8_e4m3' or 'fp8_e5m2'"),
         (CONCAT, "kv_cache", expanded, ValueError, "kv_cache must not overlap itself"),
         (FLASH, "value_cache", lambda x: x[:, :8], ValueError, "page_size=16, kv_heads=2"),
         (TRANSPOSED, "value", misaligned, ValueError, "value must have every row aligned to 16"),

@@ -266,7 +266,7 @@ def test_a_request_longer_than_its_block_table_is_cut_short(device):
         (GROUPS, "input", misaligned, ValueError, "input must have every row aligned to 16 bytes"),
         (GROUPS, "out", raw, TypeError, "out must have dtype int8, .*got uint8"),
         (GROUPS, "scales", lambda x: x[:, :1], ValueError, r"\[rows=5, groups=2\], got \[5, 1\]"),
-        (FLASHMLA, "layout", lambda x: "fused", ValueError, "'flashmla_v32' or 'flashmla_v4'"),
+        (FLASHMLA, "layout", lambda x: "fused", ValueError, "layout must be one of .*'mxfp4'"),
         (FLASHMLA, "layout", lambda x: "flashmla_v32", ValueError, "latent_dim=512"),
         (FLASHMLA, "kv_cache", lambda x: x.view(FNUZ), TypeError, "got float8_e4m3fnuz"),
         (FLASHMLA, "kv_cache", lambda x: x[:, ::2], ValueError, "must have contiguous pages"),

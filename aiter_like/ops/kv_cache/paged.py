@@ -10,6 +10,15 @@ import torch
 from torch import Tensor
 
 from aiter_like.jit.decorator import compile_ops
+from aiter_like.ops.kv_cache.formats import bytes_are_fnuz
+
+KVPair = Tensor | tuple[Tensor, Tensor]
+
+
+def one_or_both(caches: KVPair) -> tuple[Tensor, Tensor | None]:
+    """A pair of caches, or one that holds K and V, as a stub's two parameters."""
+    is_pair = isinstance(caches, (tuple, list)) and len(caches) == 2
+    return (caches[0], caches[1]) if is_pair else (cast(Tensor, caches), None)
 
 
 @compile_ops("paged", mutates=("batch_indices", "positions"))
@@ -51,7 +60,7 @@ def append_paged_kv_cache(
     append_value: Tensor,
     batch_indices: Tensor,
     positions: Tensor,
-    paged_kv_cache: Tensor | tuple[Tensor, Tensor],
+    paged_kv_cache: KVPair,
     kv_indices: Tensor,
     kv_indptr: Tensor,
     kv_last_page_len: Tensor | None,
@@ -68,11 +77,8 @@ def append_paged_kv_cache(
         page_size, d] for "HND"; or one tensor with K and V on axis 1.
     kv_last_page_len: not needed, since `positions` says the same.
     """
-    k_cache, v_cache = paged_kv_cache, None
-    if isinstance(paged_kv_cache, (tuple, list)) and len(paged_kv_cache) == 2:
-        k_cache, v_cache = paged_kv_cache
     _append_paged_kv_cache(
-        append_key, append_value, batch_indices, positions, cast(Tensor, k_cache), v_cache,
+        append_key, append_value, batch_indices, positions, *one_or_both(paged_kv_cache),
         kv_indices, kv_indptr, kv_layout,
     )  # fmt: skip
 
@@ -105,7 +111,7 @@ def append_paged_mla_kv_cache(
 @compile_ops("paged", mutates=("kv_cache",))
 def _concat_and_cache_mla(
     kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, kv_cache_dtype: str,
-    scale: Tensor | None,
+    scale: Tensor | None, bytes_are_fnuz: bool,
 ) -> None: ...  # fmt: skip
 
 
@@ -121,17 +127,28 @@ def concat_and_cache_mla(
 
     kv_cache: [pages, page_size, D + R].
     slot_mapping: [at most tokens]; further tokens are skipped.
-    kv_cache_dtype: "auto" copies. "fp8" or "fp8_e4m3" **divides** 16-bit inputs by `scale` and
-        casts them to the cache's e4m3 format.
+    kv_cache_dtype: "auto" copies. "fp8", "fp8_e4m3" or "fp8_e5m2" **divides** 16-bit inputs by
+        `scale` and casts them to the cache's fp8 format. A uint8 cache holds the GPU's own e4m3, or
+        e5m2 if that is named.
     scale: one fp32 element; None is 1.
     """
-    _concat_and_cache_mla(kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale)
+    _concat_and_cache_mla(
+        kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale, bytes_are_fnuz(kv_cache)
+    )
+
+
+@compile_ops("paged", mutates=("k",))
+def concat_mla_k(k: Tensor, k_nope: Tensor, k_pe: Tensor) -> None:
+    """Makes the keys of MLA's prefill: each head of `k` gets its `k_nope`, then the one `k_pe`.
+
+    k, k_nope, k_pe: [tokens, heads, D + R], [tokens, heads, D] and [tokens, (1,) R], of one dtype.
+    """
 
 
 @compile_ops("paged", mutates=("key_cache", "value_cache"))
 def _reshape_and_cache_flash(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor,
-    kv_cache_dtype: str, k_scale: Tensor | None, v_scale: Tensor | None,
+    kv_cache_dtype: str, k_scale: Tensor | None, v_scale: Tensor | None, bytes_are_fnuz: bool,
 ) -> None: ...  # fmt: skip
 
 
@@ -147,18 +164,21 @@ def reshape_and_cache_flash(
 ) -> None:
     """Writes `key` and `value` [tokens, kv_heads, d] to caches [pages, page_size, kv_heads, d].
 
-    slot_mapping: [at least tokens].
-    kv_cache_dtype, k_scale, v_scale: as in `concat_and_cache_mla`.
+    slot_mapping: [n]. The tokens that have both a key and a slot are written.
+    kv_cache_dtype: as in `concat_and_cache_mla`.
+    k_scale, v_scale: fp32, one element or one for each head; None is 1.
     """
     _reshape_and_cache_flash(
-        key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale
-    )
+        key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale,
+        bytes_are_fnuz(key_cache),
+    )  # fmt: skip
 
 
 @compile_ops("paged", mutates=("key_cache", "value_cache"))
 def _reshape_and_cache(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor,
     kv_cache_dtype: str, k_scale: Tensor | None, v_scale: Tensor | None, asm_layout: bool,
+    bytes_are_fnuz: bool,
 ) -> None: ...  # fmt: skip
 
 
@@ -181,5 +201,5 @@ def reshape_and_cache(
     """
     _reshape_and_cache(
         key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale,
-        asm_layout,
+        asm_layout, bytes_are_fnuz(key_cache),
     )  # fmt: skip

@@ -4,23 +4,15 @@ Inputs are bf16 or fp16, with rows aligned to 16 bytes. A token with a negative 
 is skipped. docs/ops/cache-writers.md has the layouts and the scale rules.
 """
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 
 from aiter_like.device import native_e4m3
 from aiter_like.jit.decorator import compile_ops
-from aiter_like.ops.kv_cache.formats import PACKED
+from aiter_like.ops.kv_cache.formats import PACKED, PackedLayout, bytes_are_fnuz
 
 
 @compile_ops("quantize", mutates=("out", "scales"))
-def _dynamic_per_group_scaled_quant(
-    out: Tensor, input: Tensor, scales: Tensor, group_size: int, shuffle_scale: bool,
-    num_rows: Tensor | None, num_rows_factor: int,
-) -> None: ...  # fmt: skip
-
-
 def dynamic_per_group_scaled_quant(
     out: Tensor,
     input: Tensor,
@@ -38,37 +30,40 @@ def dynamic_per_group_scaled_quant(
     shuffle_scale: `scales` keeps its shape, but its memory is ordered [groups, rows].
     num_rows: one int32 on the device. Only `num_rows * num_rows_factor` rows are written.
     """
-    _dynamic_per_group_scaled_quant(
-        out, input, scales, group_size, shuffle_scale, num_rows, num_rows_factor
-    )
 
 
 @compile_ops("quantize", mutates=("kv_cache",))
 def _quantize_and_cache_mla(
-    kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor,
+    kv_c: Tensor, k_pe: Tensor | None, kv_cache: Tensor, slot_mapping: Tensor,
     ckv_block: int, ckv_offset: int, ckv_row: int, kpe_block: int, kpe_offset: int, kpe_row: int,
     scale_block: int, scale_offset: int, scale_row: int, entry: int, latent_dim: int, rope_dim: int,
-    group_size: int, scale_bytes: int, scale_padding: int,
+    group_size: int, scale_padding: int, is_fp4: bool, scale_type: str, scales_are_transposed: bool,
+    least_amax: float, rounds_up: bool,
 ) -> None: ...  # fmt: skip
 
 
 def quantize_and_cache_mla(
     kv_c: Tensor,
-    k_pe: Tensor,
+    k_pe: Tensor | None,
     kv_cache: Tensor,
     slot_mapping: Tensor,
-    layout: Literal["flashmla_v32", "flashmla_v4"],
+    layout: PackedLayout,
 ) -> None:
-    """Writes tokens to a cache in one of FlashMLA's fp8 layouts; `dequantize_mla_cache` undoes it.
+    """Writes tokens to a packed fp8 or fp4 cache; `dequantize_mla_cache` undoes it.
 
-    kv_c: [tokens, 512] for "flashmla_v32", [tokens, 448] for "flashmla_v4".
-    k_pe: [tokens, 64], already rotated. It is stored as bf16.
-    kv_cache: [pages, page_size, (1,) 656 or 584], e4m3fn, int8 or uint8, each page contiguous.
+    layout: with its bytes a token, "flashmla_v32" (656), "flashmla_v32_fp4" (352), "flashmla_v4"
+        (584), "flashmla_v41" (528), "flashmla_v41_fp4" (288) or "mxfp4" (272).
+    kv_c: [tokens, 512], or for "flashmla_v4" [tokens, 448].
+    k_pe: [tokens, 64], already rotated. It is None for the last three layouts, which have no field
+        for it.
+    kv_cache: [pages, page_size, (1,) bytes], of the values' dtype, int8 or uint8, each page
+        contiguous.
     slot_mapping: [at most tokens]; further tokens are skipped.
     """
     if layout not in PACKED:
-        known = " or ".join(map(repr, PACKED))
-        raise ValueError(f"quantize_and_cache_mla: layout must be {known}, got {layout!r}")
+        raise ValueError(
+            f"quantize_and_cache_mla: layout must be one of {tuple(PACKED)}, got {layout!r}"
+        )
     _quantize_and_cache_mla(kv_c, k_pe, kv_cache, slot_mapping, *PACKED[layout].for_writer)
 
 
@@ -91,14 +86,15 @@ def indexer_k_quant_and_cache(
 
     kv_cache: [pages, page_size, d + 4 * groups], either e4m3 format, or uint8 for the GPU's own.
         Despite that shape, a page holds all its fp8 values and then all its fp32 scales.
+        With rows of 17 d / 32 bytes, in uint8 or float4_e2m1fn_x2, it is MXFP4: a page holds its
+        e2m1 values and then their e8m0 scales. That takes groups of 32, and "ue8m0".
     quant_block_size: 32, 64 or 128 values share a scale, `max(amax, 1e-4)` over the largest fp8
         value.
     scale_fmt: "ue8m0" raises each scale to a power of two; None, "", "fp32" or "float32" leaves it.
     preshuffle: fp8 values are stored in tiles of 16 rows by 16 channels.
     """
-    is_fnuz = isinstance(k, Tensor) and native_e4m3(k.device) == torch.float8_e4m3fnuz
     _indexer_k_quant_and_cache(
-        k, kv_cache, slot_mapping, quant_block_size, scale_fmt, preshuffle, is_fnuz
+        k, kv_cache, slot_mapping, quant_block_size, scale_fmt, preshuffle, bytes_are_fnuz(kv_cache)
     )
 
 
@@ -116,8 +112,9 @@ def cp_gather_indexer_k_quant_cache(
     Token p of request b comes from page `block_table[b, p // page_size]` and goes to row
     `cu_seq_lens[b] + p`. Rows outside every request, or on a negative page, are left alone.
 
-    dst_k: [tokens, d].
-    dst_scale: fp32 [tokens, groups], or the same memory as bytes.
+    dst_k: [tokens, d], or for MXFP4 [tokens, d / 2].
+    dst_scale: fp32 [tokens, groups], or the same memory as bytes. For MXFP4, [tokens, d / 32]
+        bytes.
     preshuffle: as the cache was written, which its bytes do not record.
     """
 

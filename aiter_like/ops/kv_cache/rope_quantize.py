@@ -139,13 +139,6 @@ def rope_quantize_fp8_append_paged_kv_cache(
 
 
 @compile_ops("rope", mutates=("kv_cache", "q_out"))
-def _fused_qk_rope_concat_and_cache_mla(
-    q_nope: Tensor, q_pe: Tensor, kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, q_out: Tensor,
-    slot_mapping: Tensor, k_scale: Tensor, q_scale: Tensor, positions: Tensor, cos_cache: Tensor,
-    sin_cache: Tensor, is_neox: bool, is_nope_first: bool, compute_all_q_rope: bool,
-) -> None: ...  # fmt: skip
-
-
 def fused_qk_rope_concat_and_cache_mla(
     q_nope: Tensor,
     q_pe: Tensor,
@@ -178,7 +171,3 @@ def fused_qk_rope_concat_and_cache_mla(
     is_nope_first: whether the D values start or end each output row.
     compute_all_q_rope: also write `q_out` for tokens with a negative slot.
     """
-    _fused_qk_rope_concat_and_cache_mla(
-        q_nope, q_pe, kv_c, k_pe, kv_cache, q_out, slot_mapping, k_scale, q_scale, positions,
-        cos_cache, sin_cache, is_neox, is_nope_first, compute_all_q_rope,
-    )  # fmt: skip

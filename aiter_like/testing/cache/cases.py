@@ -7,7 +7,8 @@ import torch
 import aiter_like
 from aiter_like.testing import assert_rounded_alike, marked, relative_error, rotary_tables
 from aiter_like.testing.cache import reference
-from aiter_like.testing.reference import raw
+from aiter_like.testing.formats import FP4
+from aiter_like.testing.reference import copy_of, raw
 
 Arguments = dict[str, Any]
 
@@ -40,6 +41,9 @@ def fused_arguments(
     def normal(*shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=dtype, device=device)
 
+    def entry(stored: torch.dtype | None) -> int:
+        return latent_dim * 17 // 32 if stored == FP4 else latent_dim + rope_dim
+
     pages = tokens // page_size + 2
     paged = (pages, page_size, kv_heads)
     cos, sin = rotary_tables(max_positions, rope_dim, table_dtype or dtype, device)
@@ -50,8 +54,8 @@ def fused_arguments(
         "k_pe": normal(tokens, kv_heads, rope_dim),
         "k_weight": normal(latent_dim),
         "q_weight": normal(latent_dim) if has_q_weight else None,
-        "kv_cache": marked((*paged, latent_dim + rope_dim), cache_dtype or dtype, device),
-        "q_out": marked((tokens, heads, latent_dim + rope_dim), q_dtype or dtype, device),
+        "kv_cache": marked((*paged, entry(cache_dtype)), cache_dtype or dtype, device),
+        "q_out": marked((tokens, heads, entry(q_dtype)), q_dtype or dtype, device),
         "slot_mapping": torch.randperm(pages * page_size, device=device)[:tokens].to(index_dtype),
         "q_scale": torch.full((1,), 0.037, device=device),
         "positions": torch.randint(max_positions, (tokens,), dtype=index_dtype, device=device),
@@ -75,7 +79,7 @@ def format_of(arguments: Arguments) -> Arguments:
 
 
 def cloned(arguments: Arguments) -> Arguments:
-    return {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in arguments.items()}
+    return {k: copy_of(v) if isinstance(v, torch.Tensor) else v for k, v in arguments.items()}
 
 
 def fused_expected(arguments: Arguments) -> Arguments:
@@ -88,13 +92,24 @@ def fused_expected(arguments: Arguments) -> Arguments:
 def assert_fused_matches(actual: Arguments, expected: Arguments) -> None:
     """Compares every byte that the op may write, and holds the other tensors unchanged."""
     for name, tensor in actual.items():
-        if name in WRITTEN and tensor is not None:
+        if name in WRITTEN and tensor is not None and tensor.dtype == FP4:
+            _assert_mxfp4_alike(tensor, expected[name])
+        elif name in WRITTEN and tensor is not None:
             ours = tensor
             if tensor.itemsize == 1 and (name == "kv_cache" or actual["q_weight"] is not None):
                 ours = _with_equivalent_groups_aligned(tensor, expected[name], actual)
             assert_rounded_alike(ours, expected[name])
         elif isinstance(tensor, torch.Tensor):
             assert torch.equal(raw(tensor), raw(expected[name])), f"{name} was changed"
+
+
+def _assert_mxfp4_alike(ours: torch.Tensor, theirs: torch.Tensor) -> None:
+    """A normed value within rounding of a tie may take either code, but that must be rare."""
+    rows = (raw(ours) != raw(theirs)).any(-1)
+    assert rows.sum() <= 1 + rows.numel() // 200, f"{int(rows.sum())} rows differ"
+    values = [reference.latent_values(raw(t)[rows].view(FP4), 0, 32, True) for t in (ours, theirs)]
+    assert ((values[0] != values[1]).sum(-1) <= 32).all(), "more than a group of a row differs"
+    assert relative_error(*values) < 0.1
 
 
 def _with_equivalent_groups_aligned(

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from aiter_like.testing.formats import FP4, dequantize, quantize_mxfp4
 from aiter_like.testing.reference import (
     cast,
     group_dequantize,
@@ -48,6 +49,9 @@ def fused_qk_norm_rope_group_quant_concat_and_cache_mla(
     cos, sin = cos_cache[positions[live]], sin_cache[positions[live]]
 
     def store_normed(rows: Tensor, where: tuple[Tensor, ...], values: Tensor) -> None:
+        if rows.dtype == FP4:
+            raw(rows)[where] = torch.cat([raw(field) for field in quantize_mxfp4(values)], -1)
+            return
         latent, spare = _parts(rows, q_pe.shape[-1], is_nope_first)
         if rows.itemsize == 2:
             latent[where] = values.to(rows.dtype)
@@ -63,8 +67,9 @@ def fused_qk_norm_rope_group_quant_concat_and_cache_mla(
         k_pe_cache[entries] = k_pe[live]
 
     rotated = rotate(q_pe[live], cos, sin, is_neox)
-    if q_weight is not None:
-        store_normed(q_out, (live,), rms_norm(q_nope[live], q_weight, eps))
+    if q_weight is not None or q_out.dtype == FP4:
+        q = q_nope[live]
+        store_normed(q_out, (live,), q if q_weight is None else rms_norm(q, q_weight, eps))
         q_pe[live] = rotated.to(q_pe.dtype)
         return
     parts = [q_nope[live].float(), rotated]
@@ -76,6 +81,9 @@ def fused_qk_norm_rope_group_quant_concat_and_cache_mla(
 
 def latent_values(rows: Tensor, rope_dim: int, group_size: int, is_nope_first: bool) -> Tensor:
     """What the latent part of normalised rows, in the cache or in q_out, stands for."""
+    if rows.dtype == FP4:
+        values, scales = raw(rows).split([rows.shape[-1] // 17 * 16, rows.shape[-1] // 17], -1)
+        return dequantize(values.view(FP4), scales).float()
     latent, spare = _parts(rows, rope_dim, is_nope_first)
     if rows.itemsize == 2:
         return latent.float()

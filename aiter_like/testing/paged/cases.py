@@ -9,6 +9,7 @@ from torch import Tensor
 import aiter_like
 from aiter_like.testing import assert_rounded_alike, assert_same_bits, marked, rotary_tables
 from aiter_like.testing.cache.cases import Arguments, fused_arguments
+from aiter_like.testing.reference import copy_of
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 Device = torch.device | str
@@ -33,7 +34,7 @@ def run_and_check(
     exact: bool = False,
 ) -> None:  # fmt: skip
     """Runs both on the same arguments, and compares every byte of every tensor afterwards."""
-    expected = map_tensors(arguments, Tensor.clone)
+    expected = map_tensors(arguments, copy_of)
     reference(**expected)
     op(**arguments)
     aiter_like.synchronize()

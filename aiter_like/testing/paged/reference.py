@@ -63,7 +63,8 @@ def _stored(rows: Tensor, live: Tensor, cache: Tensor, scale: Tensor | None) -> 
     """The bits that the live rows become in `cache`."""
     if rows.dtype == cache.dtype:
         return raw(rows)[live]
-    return raw(cast(rows[live].float() * (1 if scale is None else 1 / scale), cache.dtype))
+    factor = 1 if scale is None else 1 / scale.reshape(-1, 1)
+    return raw(cast(rows[live].float() * factor, cache.dtype))
 
 
 def concat_and_cache_mla(

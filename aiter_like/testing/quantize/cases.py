@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 import aiter_like
-from aiter_like.ops.kv_cache.formats import PACKED
+from aiter_like.ops.kv_cache.formats import FP4, PACKED, split_kv_cache
 from aiter_like.testing import assert_rounded_alike, marked, relative_error, rotary_tables
 from aiter_like.testing.cache.cases import Arguments
-from aiter_like.testing.paged.cases import BF16, FP8, Device, shuffled_slots
+from aiter_like.testing.paged.cases import BF16, FP8, Device, kv_caches, shuffled_slots
 from aiter_like.testing.paged.reference import slot_places
 from aiter_like.testing.quantize import reference
 from aiter_like.testing.reference import group_dequantize, raw
@@ -44,11 +44,29 @@ def flashmla_arguments(
     latent_dim, entry = PACKED[layout].latent_dim, PACKED[layout].entry
     return {
         "kv_c": uneven(device, dtype, tokens, latent_dim),
-        "k_pe": uneven(device, dtype, tokens, 64),
+        "k_pe": uneven(device, dtype, tokens, 64) if PACKED[layout].rope_dim else None,
         "kv_cache": marked((pages, page_size, 1, entry), cache_dtype, device),
         "slot_mapping": slots,
         "layout": layout,
     }
+
+
+def kv_arguments(
+    device: Device, layout: Any, *, tokens: int = 5, kv_heads: int = 2,
+    widths: tuple[int, int] = (128, 128), page_size: int = 16, dtype: torch.dtype = BF16,
+    cache_dtype: torch.dtype = FP8, kv_layout: str = "NHD", **slot_options: Any,
+) -> Arguments:  # fmt: skip
+    """For `quantize_and_cache_kv`, with views of packed caches."""
+    slots, pages = shuffled_slots(device, tokens, page_size, **slot_options)
+    entries = [d * 9 // 16 if layout == "nvfp4" else d + 4 for d in widths]
+    shape = (pages, page_size, kv_heads)
+    caches = kv_caches(device, shape, (entries[0], entries[1]), cache_dtype, kv_layout)
+    a = {"slot_mapping": slots}
+    for name, d, cache in zip(("key", "value"), widths, caches, strict=True):
+        a[name] = uneven(device, dtype, tokens, kv_heads, d + d % 32)[..., :d]
+        views = split_kv_cache(cache if kv_layout == "NHD" else cache.transpose(1, 2), layout)
+        a[f"{name}_cache"], a[f"{name}_scales"] = views
+    return a
 
 
 def indexer_arguments(
@@ -57,7 +75,7 @@ def indexer_arguments(
     scale_fmt: str | None = "ue8m0", preshuffle: bool = False, **slot_options: Any,
 ) -> Arguments:  # fmt: skip
     slots, pages = shuffled_slots(device, tokens, page_size, **slot_options)
-    entry = head_dim + 4 * head_dim // group_size
+    entry = head_dim * 17 // 32 if cache_dtype == FP4 else head_dim + 4 * head_dim // group_size
     return {
         "k": uneven(device, dtype, tokens, head_dim),
         "kv_cache": marked((pages, page_size, entry), cache_dtype, device),

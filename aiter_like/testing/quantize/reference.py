@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from aiter_like.testing import formats
 from aiter_like.testing.paged.reference import Places, slot_places
 from aiter_like.testing.reference import cast, group_quantize, raw, rms_norm, rotate
 
@@ -48,26 +49,62 @@ def _page_fields(cache: Tensor, *row_bytes: int) -> list[Tensor]:
 
 
 def _bytes(*fields: Tensor) -> Tensor:
-    dense = (field.new_empty(field.shape).copy_(field) for field in fields)
+    dense = (field.new_empty(field.shape).copy_(field) for field in map(raw, fields))
     return torch.cat([field.view(torch.uint8) for field in dense], -1)
 
 
-def quantize_and_cache_mla(
-    kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, layout: str
-) -> None:
-    """By FlashMLA's own formula for the scales."""
-    live, places = slot_places(slot_mapping, kv_cache.shape[1])
-    groups = kv_c[live].double().unflatten(-1, (-1, 128 if layout == "flashmla_v32" else 64))
-    exponents = (groups.abs().amax(-1) / 448).clamp(min=1e-4).log2().sub(1e-9).ceil()
-    scales = exponents.exp2().float()
-    quantized = cast((groups.float() / scales[..., None]).flatten(-2), torch.float8_e4m3fn)
-    pe = k_pe[live].bfloat16()
+def _flashmla_fp8(x: Tensor, group_size: int, least_scale: float) -> tuple[Tensor, Tensor]:
+    """Values and the scales' exponents, by FlashMLA's own formula."""
+    groups = x.double().unflatten(-1, (-1, group_size))
+    exponents = (groups.abs().amax(-1) / 448).clamp(min=least_scale).log2().sub(1e-9).ceil()
+    scaled = (groups.float() / exponents.exp2().float()[..., None]).flatten(-2)
+    return cast(scaled, formats.E4M3), exponents
+
+
+def _packed_rows(x: Tensor, pe: Tensor, layout: str) -> list[Tensor]:
+    """The bytes of each token in each block of its page."""
     if layout == "flashmla_v32":
-        _page_fields(kv_cache, 656)[0][places] = _bytes(quantized, scales, pe)
-    else:
-        rows, scale_rows = _page_fields(kv_cache, 576, 8)
-        rows[places] = _bytes(quantized, pe)
-        scale_rows[places] = pad((exponents + 127).to(torch.uint8), (0, 1))
+        values, exponents = _flashmla_fp8(x, 128, 1e-4)
+        return [_bytes(values, exponents.exp2().float(), pe.bfloat16())]
+    if layout == "flashmla_v4":
+        values, exponents = _flashmla_fp8(x, 64, 1e-4)
+        return [_bytes(values, pe.bfloat16()), pad((exponents + 127).to(torch.uint8), (0, 1))]
+    if layout == "flashmla_v41":
+        values, exponents = _flashmla_fp8(x, 32, 1e-4 / 448)
+        return [_bytes(values, (exponents + 127).to(torch.uint8))]
+    if layout == "flashmla_v32_fp4":
+        values, scales = formats.quantize_nvfp4(x, rounds_up=True)
+        order = sorted(range(32), key=lambda s: 8 * (s & 3) + (s >> 2))
+        return [_bytes(values, cast(pe.float(), formats.E4M3), raw(scales)[:, order])]
+    return [_bytes(*(formats.quantize_mxfp4 if layout == "mxfp4" else formats.quantize_nvfp4)(x))]
+
+
+def quantize_and_cache_mla(
+    kv_c: Tensor, k_pe: Tensor | None, kv_cache: Tensor, slot_mapping: Tensor, layout: str
+) -> None:
+    live, places = slot_places(slot_mapping, kv_cache.shape[1])
+    blocks = _packed_rows(kv_c[live], (kv_c[:, :0] if k_pe is None else k_pe)[live], layout)
+    fields = _page_fields(kv_cache, *(rows.shape[1] for rows in blocks))
+    for field, rows in zip(fields, blocks, strict=True):
+        field[places] = rows
+
+
+def quantize_and_cache_kv(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, key_scales: Tensor,
+    value_scales: Tensor, slot_mapping: Tensor, k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0,
+) -> None:  # fmt: skip
+    """For caches that are not transposed."""
+    live, places = slot_places(slot_mapping[: len(key)], key_scales.shape[1])
+    sides = (key, key_cache, key_scales, k_scale), (value, value_cache, value_scales, v_scale)
+    for x, cache, scales, scale in sides:
+        if scales.dtype == torch.float32:
+            largest = 127 if cache.dtype == torch.int8 else torch.finfo(cache.dtype).max
+            rows, factors = quantize(x[live], cache.dtype, x.shape[2], 1e-6 * largest, False)
+        else:
+            by_head = scale.reshape(-1, 1) if isinstance(scale, Tensor) else scale
+            rows, factors = formats.quantize_nvfp4(x[live], by_head)
+        raw(cache)[places], raw(scales)[places] = raw(rows), raw(factors)
 
 
 def _indexer_fields(
@@ -87,10 +124,14 @@ def indexer_k_quant_and_cache(
     scale_fmt: str | None, preshuffle: bool = False,
 ) -> None:  # fmt: skip
     live, places = slot_places(slot_mapping[: len(k)], kv_cache.shape[1])
-    quantized, scales = quantize(
-        k[live], kv_cache.dtype, quant_block_size, 1e-4, scale_fmt == "ue8m0"
-    )
-    all_quantized, where, all_scales = _indexer_fields(kv_cache, k.shape[1], places, preshuffle)
+    if kv_cache.shape[-1] < k.shape[1]:
+        quantized, scales = formats.quantize_mxfp4(k[live], 2.0**-126)
+    else:
+        quantized, scales = quantize(
+            k[live], kv_cache.dtype, quant_block_size, 1e-4, scale_fmt == "ue8m0"
+        )
+    width = quantized.shape[1]
+    all_quantized, where, all_scales = _indexer_fields(kv_cache, width, places, preshuffle)
     all_quantized[where] = raw(quantized)
     all_scales[places] = _bytes(scales)
 

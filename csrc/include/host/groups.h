@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "host/call.h"
+#include "params/cache.h"
 
 namespace aiter_like {
 
@@ -13,6 +14,18 @@ inline int log2_group_size(const Call& call, const char* name, int64_t group_siz
                    width % group_size == 0,
                name, " must be 32, 64 or 128 and divide the width, ", width, ", got ", group_size);
   return std::countr_zero(uint64_t(group_size));
+}
+
+// From the address of a row's first scale, and the distances in bytes to its second and its fifth.
+inline GroupScales group_scales(const Strided<3>& rows, int64_t second, int64_t fifth) {
+  const auto [page, row, head] = rows.byte_stride;
+  return {{rows.data, {page, row, head, fifth, second}, rows.dtype}};
+}
+
+// From [pages, page_size, heads, groups], or the same with the groups as [groups / 4, 4].
+inline GroupScales group_scales(const TensorView& t) {
+  if (t.rank == 5) return {strided<5>(t)};
+  return group_scales(strided<3>(t), t.stride(3) * t.item_bytes, 4 * t.stride(3) * t.item_bytes);
 }
 
 // Scales that an op writes, one per row if group_size is 0, as [rows, 1, groups]. Shuffled scales

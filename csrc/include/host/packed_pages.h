@@ -42,6 +42,7 @@ class PackedPages {
   TensorView cache_;
 };
 
+// A page holds all its values, then all their scales: fp32 for fp8, and e8m0 for MXFP4.
 struct IndexerCache {
   PackedPages pages;
   QuantizedRows quantized;
@@ -55,6 +56,22 @@ struct IndexerCache {
                          "have a page size that is a multiple of 16 with preshuffle, got ",
                          pages.page_size());
   }
+
+  static bool holds_mxfp4(const TensorView& cache, int64_t width) {
+    return cache.dtype == DType::kE2M1x2 ||
+           (cache.dtype == DType::kU8 && cache.rank > 0 && cache.size(-1) == mxfp4_bytes(width));
+  }
+
+  static IndexerCache mxfp4(const TensorView& cache, int64_t width, bool preshuffle) {
+    check(cache).require(!preshuffle, "be fp8 with preshuffle, got MXFP4");
+    return {cache, width};
+  }
+
+ private:
+  IndexerCache(const TensorView& cache, int64_t width)
+      : pages(cache, Dim("17*head_dim/32", mxfp4_bytes(width))),
+        quantized{pages.field(0, 0, width / 2, DType::kE2M1x2), false},
+        scales(pages.scales(width / 2, 0, width / 32, DType::kE8M0)) {}
 };
 
 }  // namespace aiter_like

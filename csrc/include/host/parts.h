@@ -28,6 +28,47 @@ inline TensorView as_nhd(const Call& call, const TensorView& cache, std::string_
   return transposed(cache, 1, 2);
 }
 
+// Entry `index` of axis 1.
+inline TensorView half_of(TensorView both, int index) {
+  if (both.data) both.data += index * both.stride(1) * both.item_bytes;
+  std::shift_left(both.shape + 1, both.shape + both.rank, 1);
+  std::shift_left(both.strides + 1, both.strides + both.rank, 1);
+  --both.rank;
+  return both;
+}
+
+// K and V of one of FlashInfer's caches, as "NHD". Without `second`, axis 1 of `first` holds both.
+inline std::array<TensorView, 2> nhd_pair(const Call& call, const TensorView& first,
+                                          const OptionalTensor& second, std::string_view kv_layout,
+                                          Dim heads, Dim k_width, Dim v_width) {
+  if (!second) {
+    check(first)
+        .require(first.rank >= 4 && first.size(1) == 2,
+                 "be a pair of tensors, or one with K and V on an axis 1 of size 2")
+        .writable();
+  }
+  const auto nhd = [&](TensorView cache, Dim pages, Dim page_size, Dim width) {
+    if (cache.rank == 3) cache = cache.unsqueeze(kv_layout == "HND" ? 2 : 1);  // pages of one row
+    return as_nhd(call, cache, kv_layout, pages, page_size, heads, width);
+  };
+  const TensorView keys =
+      nhd(second ? first : half_of(first, 0), any("pages"), any("page_size"), k_width);
+  return {keys, nhd(second ? *second : half_of(first, 1), Dim("pages", keys.size(0)),
+                    Dim("page_size", keys.size(1)), v_width)};
+}
+
+// One scale for all heads, or one for each.
+inline StaticScale head_scales(const Call& call, OptionalTensor scales, int64_t heads) {
+  if (!scales || scales->numel() == 1) return divided_by(call, scales);
+  check(*scales).require(scales->rank == 1 && scales->size(0) == heads,
+                         "have one element, or shape [kv_heads=", heads, "], got ", scales->numel(),
+                         " elements");
+  StaticScale each = divided_by(call, columns(*scales, 0, 1));
+  each.head_stride =
+      call.count("the stride of a scale", scales->stride(0) * heads) / std::max<int64_t>(heads, 1);
+  return each;
+}
+
 // The bound on an `indptr` that marks each request's part of `tokens` rows.
 inline Bound rows_of(const Call& call, const TensorView& indptr, int64_t tokens) {
   return call.bound(indptr, tokens, "decreases or points outside the tokens");
@@ -58,6 +99,63 @@ inline Placement page_table(const Call& call, Dim tokens, const TensorView& batc
           positions, "holds a position outside its request's pages; that token was skipped"),
   };
 }
+
+// The rows of `tokens` in `cache`, whose first two axes are pages and rows of a page.
+inline RequestRows request_rows(const Call& call, int64_t tokens, const TensorView& block_table,
+                                const TensorView& cu_seq_lens, const OptionalTensor& starts,
+                                const TensorView& cache) {
+  check(cache).require(cache.size(1) > 0, "have a page size of at least 1");
+  const auto [batch, max_pages] = check(block_table).dims("batch", "max_pages");
+  check(block_table).dtype(kIndexTypes);
+  check(cu_seq_lens).shape({Dim("batch+1", batch + 1)}).dtype(kIndexTypes);
+  if (starts) check(*starts).shape({batch}).dtype(kIndexTypes);
+  return {
+      .page_table = strided<2>(block_table),
+      .indptr = indices(cu_seq_lens),
+      .starts = indices(starts),
+      .rows = rows_of(call, cu_seq_lens, tokens),
+      .table_width =
+          call.bound(starts ? *starts : cu_seq_lens, max_pages,
+                     "holds a range that block_table does not cover; those tokens were skipped"),
+      .page_count = call.bound(block_table, call.count("pages", cache.size(0)),
+                               "holds a page past the cache; its tokens were skipped"),
+      .page_size = FastDiv::by(call.count("page_size", cache.size(1))),
+      .batch = call.count("batch", batch),
+  };
+}
+
+// What vLLM's and aiter's `kv_cache_dtype` asks for: "auto" copies, and the others cast to fp8.
+class CacheDType {
+ public:
+  // `bytes_are_fnuz` is the e4m3 format of a uint8 cache.
+  CacheDType(const Call& call, std::string_view name, bool bytes_are_fnuz)
+      : call_(call), name_(name), e4m3_(bytes_are_fnuz ? DType::kE4M3Fnuz : DType::kE4M3) {
+    call.require(name == "auto" || name == "fp8" || name == "fp8_e4m3" || name == "fp8_e5m2",
+                 "kv_cache_dtype must be 'auto', 'fp8', 'fp8_e4m3' or 'fp8_e5m2', got '", name,
+                 "'");
+  }
+
+  // `cache` with the dtype that `input` is stored in.
+  TensorView of(TensorView cache, const TensorView& input) const {
+    using enum DType;
+    if (name_ == "auto") return check(cache).dtype_of(input), cache;
+    check(input).dtype(k16Bit);
+    check(cache).dtype({kE4M3, kE4M3Fnuz, kE5M2, kE5M2Fnuz, kU8});
+    if (name_ == "fp8_e4m3") check(cache).dtype({kE4M3, kE4M3Fnuz, kU8});
+    if (name_ == "fp8_e5m2") check(cache).dtype({kE5M2, kE5M2Fnuz, kU8});
+    if (cache.dtype == kU8) cache.dtype = name_ == "fp8_e5m2" ? kE5M2 : e4m3_;
+    return cache;
+  }
+
+  StaticScale scale(const OptionalTensor& divisor, int64_t heads) const {
+    return name_ == "auto" ? StaticScale{} : head_scales(call_, divisor, heads);
+  }
+
+ private:
+  const Call& call_;
+  std::string_view name_;
+  DType e4m3_;
+};
 
 enum class Rotation { kNone, kNeox, kInterleaved };
 

@@ -10,11 +10,31 @@ namespace aiter_like {
 constexpr int kMaxLatentDim = 1024;
 constexpr int kScaleBytesMultiple = 8;  // a row's e8m0 scales are padded with zeros to this
 
+// Of a row of MXFP4: two values a byte, and a scale for each 32.
+constexpr int64_t mxfp4_bytes(int64_t width) { return width / 2 + width / 32; }
+
 // The slots of a paged cache: slot s is row s % page_size of page s / page_size.
 struct PagedSlots {
   Indices slots;  // [tokens]; a negative slot is padding
   Bound capacity;
   FastDiv page_size;
+};
+
+// The rows of whole requests, one request after another, in a paged cache.
+struct RequestRows {
+  Strided<2> page_table;                // [batch, max_pages]
+  Indices indptr;                       // [batch + 1]
+  Indices starts;                       // [batch], optional: the position of a request's first row
+  Bound rows, table_width, page_count;  // `indptr` points into `rows`
+  FastDiv page_size;
+  int batch;
+};
+
+// [pages, page_size, heads, groups / 4, 4], so that a format may transpose the last two axes.
+struct GroupScales : Strided<5> {
+  AL_HOST_DEVICE char* of(int page, int row, int head, int group) const {
+    return at(page, row, head, group >> 2, group & 3);
+  }
 };
 
 struct FusedMLACacheParams {
@@ -29,8 +49,8 @@ struct FusedMLACacheParams {
 
   DType dtype;
   Side q, k;
-  Strided<2> q_out;       // [tokens, heads, latent_dim + rope.dim]
-  Strided<3> kv_cache;    // [pages, page_size, kv_heads, latent_dim + rope.dim]
+  Strided<2> q_out;       // [tokens, heads, latent_dim + rope.dim], or a row of MXFP4
+  Strided<3> kv_cache;    // [pages, page_size, kv_heads, the same]
   Strided<3> k_pe_cache;  // [pages, page_size, kv_heads, rope.dim], optional
   PagedSlots paged;
   Indices positions;  // [tokens]
@@ -40,20 +60,28 @@ struct FusedMLACacheParams {
   int latent_dim;
   int log2_group_size;
   int latent_column, spare_column;  // where the two parts of an output row start
+  bool q_has_spare;                 // for the rotated q_pe, which otherwise stays in place
 };
 
-struct GatherMLACacheParams {
-  Strided<3> latent;  // [pages, page_size, kv_heads, latent_dim], 16-bit or fp8
-  Strided<4> scales;  // [pages, page_size, kv_heads, groups], fp32 or e8m0; with fp8 only
-  Strided<3> pe;      // [pages, page_size, kv_heads, rope_dim], 16-bit, optional
-  Strided<2> out;     // [tokens, kv_heads, latent_dim + rope_dim], 16-bit
-  PagedSlots paged;
-  FastDiv heads, group_size;
+struct GatherCacheParams {
+  struct Field {
+    Strided<3> values;   // [pages, page_size, kv_heads, width]: 16-bit, fp8, int8 or e2m1
+    GroupScales scales;  // optional: fp32, e8m0 or e4m3
+    FastDiv group_size;
+    int width, out_column;
+    bool is_aligned;  // to 8 values, and not only to 4 bytes
+  };
+
+  Field fields[2];       // the latent part or a head, and any rotary key
+  StaticScale scale;     // multiplies what is not 16-bit
+  Strided<2> out;        // [tokens, kv_heads, both widths], 16-bit
+  PagedSlots paged;      // either this,
+  RequestRows requests;  // or this
+  FastDiv heads;
   int rows;  // tokens * kv_heads
-  int latent_dim, rope_dim;
 };
 
 void launch(const FusedMLACacheParams& params, const Stream& stream);
-void launch(const GatherMLACacheParams& params, const Stream& stream);
+void launch(const GatherCacheParams& params, const Stream& stream);
 
 }  // namespace aiter_like

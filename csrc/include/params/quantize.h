@@ -2,12 +2,12 @@
 // RoPE.
 #pragma once
 
-#include "params/cache.h"
-#include "params/scaling.h"
+#include "params/parts.h"
 
 namespace aiter_like {
 
-constexpr int kQuantizedRun = 16;  // fp8 values that a thread moves at once
+constexpr int kQuantizedRun = 16;  // values that a thread moves at once
+constexpr int kMaxGroupSize = 512;
 
 // Rows of one-byte values, [pages, page_size, width]. In a preshuffled page, value (r, j) is at
 // r / 16 * 16 * width + j / 16 * 256 + r % 16 * 16 + j % 16.
@@ -21,35 +21,52 @@ struct QuantizedRows : Strided<2> {
   }
 };
 
-// Without slots, token t goes to row 0 of page t.
+// Where the runs of quantised rows go. A page is cut into tiles of rows, so that its rows or its
+// channels may be interleaved.
+struct QuantizedRuns : Strided<5> {  // [pages, tiles, tile_rows, heads, runs]
+  FastDiv tile_rows;
+  int64_t value_stride;  // in bytes, within a run; 0 if its values are adjacent
+  bool is_aligned;       // to 16 bytes, not only to 4; with the tail's rows
+
+  AL_HOST_DEVICE char* of(int page, int row, int head, int run) const {
+    const auto [tile, in_tile] = tile_rows.divmod(row);
+    return at(page, tile, in_tile, head, run);
+  }
+};
+
 struct GroupQuantParams {
-  Strided<1> input;         // [tokens, width], 16-bit
-  QuantizedRows quantized;  // fp8 or int8
-  Strided<3> scales;        // [pages, page_size, groups], fp32 or e8m0
-  Strided<1> tail;          // [tokens, tail_width], optional: stored unquantised, as bf16
-  Strided<2> tail_out;      // [pages, page_size, tail_width]
-  PagedSlots paged;
+  // All the input, or keys or values.
+  struct Side {
+    Strided<2> input;          // [tokens, heads, width], 16-bit
+    QuantizedRuns quantized;   // fp8, int8 or e2m1
+    GroupScales scales;        // fp32, e8m0, or for e2m1 also e4m3
+    StaticScale tensor_scale;  // NVFP4's, which is this times `fixed_scale`
+    float fixed_scale = 1;
+    FastDiv row_runs;  // the quantised part, the tail, then up to a whole group
+    int width, log2_group_size;
+  };
+
+  Side sides[2];               // the second is optional
+  Strided<1> tail;             // [tokens, tail_width], optional: stored with no scale
+  Strided<2> tail_out;         // [pages, page_size, tail_width], bf16, or beside e2m1 e4m3
+  Placement placement;         // without a cache, token t goes to row 0 of page t
   const int32_t* token_limit;  // optional: only *token_limit * limit_factor tokens are written
   int limit_factor;
   ScaleRule rule;
-  FastDiv token_runs;  // the quantised part, the tail, then up to a whole group
-  int tokens, width, tail_width;
-  int log2_group_size;
+  FastDiv heads;
+  int tokens, tail_width;
   int padded_groups;  // one-byte scales are padded with zeros to this many
-  bool is_aligned;    // output rows start at multiples of 16 bytes, not only of 4
 };
 
 struct GatherQuantizedParams {
   QuantizedRows quantized;
-  Strided<3> scales;                    // [pages, page_size, groups], fp32
-  Strided<1> quantized_out;             // [tokens, width]
-  Strided<1> scales_out;                // [tokens, groups]
-  Strided<2> page_table;                // [batch, max_pages]
-  Indices indptr;                       // [batch + 1]
-  Bound rows, table_width, page_count;  // `indptr` points into `rows`
-  FastDiv page_size, token_runs;
-  int tokens, batch, groups;
-  bool is_aligned;  // as above, for both sides
+  Strided<3> scales;         // [pages, page_size, groups], fp32
+  Strided<1> quantized_out;  // [tokens, width]
+  Strided<1> scales_out;     // [tokens, groups]
+  RequestRows requests;
+  FastDiv token_runs;
+  int tokens, groups;
+  bool is_aligned;  // the rows of both sides start at multiples of 16 bytes, not only of 4
 };
 
 constexpr int kV4HeadDim = 512, kV4RopeDim = 64, kV4NopeDim = kV4HeadDim - kV4RopeDim;

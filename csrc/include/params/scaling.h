@@ -12,10 +12,13 @@ AL_HOST_DEVICE bool is_scale(float x) { return (x >= 0x1p-126f) & (x <= 0x1.ffff
 struct StaticScale {
   const float* divisor = nullptr;
   float multiplier = 1;
+  int head_stride = 0;  // in floats, where each head has a divisor of its own
   Fault bad_divisor = {};
 
   // Apart from the next two, so that a kernel can request it early and use it late.
-  AL_HOST_DEVICE float load() const { return divisor ? *divisor : 1.f; }
+  AL_HOST_DEVICE float load(int head = 0) const {
+    return divisor ? divisor[head * head_stride] : 1.f;
+  }
 
   // Whether values may be written under it; if not, that is a fault.
   AL_HOST_DEVICE bool admits(float loaded) const {
@@ -30,14 +33,14 @@ struct StaticScale {
 // A scale that follows a group's largest magnitude: max(amax, least_amax) / the largest value.
 struct ScaleRule {
   float least_amax, reciprocal_max;
-  bool is_power_of_two;  // round the scale up to one
+  bool rounds_up;  // to a power of two, or if it is stored as e4m3 to such a number
 
-  static ScaleRule for_dtype(DType quantized, float least_amax, bool is_power_of_two) {
+  static ScaleRule for_dtype(DType quantized, float least_amax, bool rounds_up) {
     const float max = quantized == DType::kI8         ? 127
                       : quantized == DType::kE4M3     ? 448
                       : quantized == DType::kE4M3Fnuz ? 240
                                                       : 57344;
-    return {least_amax, 1 / max, is_power_of_two};
+    return {least_amax, 1 / max, rounds_up};
   }
 };
 

@@ -9,6 +9,7 @@
 // requested together with the slot, before it is known that the token is live.
 #pragma once
 
+#include "kernels/common/fp4.h"
 #include "kernels/common/rotary.h"
 #include "kernels/common/row.h"
 #include "params/cache.h"
@@ -71,6 +72,10 @@ struct FusedMLACache {
     const int width = writes ? p.latent_dim : 0;
     const auto [page, page_row] = p.paged.page_size.divmod(width ? slot : 0);
     char* const out = kIsKey ? p.kv_cache.at(page, page_row, head) : p.q_out.at(token, head);
+    if (dtype == DType::kE2M1x2) {
+      if (kIsKey) Row::template round_to<X>(values);
+      return store_mxfp4(out, width, values);
+    }
     if (!is_fp8(dtype)) {
       Row::store_row(reinterpret_cast<X*>(out) + p.latent_column, width, values);
       return;
@@ -88,6 +93,18 @@ struct FusedMLACache {
     Row::store_fp8(dtype, reinterpret_cast<fp8*>(out) + p.latent_column, width, values, factors);
   }
 
+  // The codes, then a scale for each 32.
+  static AL_DEVICE void store_mxfp4(char* out, int width, const Row::Values& values) {
+    AL_UNROLL
+    for (int c = 0; c < Row::kChunks; ++c) {
+      const Mxfp4Scale scale(subwarp_reduce<32 / kChunk>(amax_bits(values[c]), Max{}));
+      const uint32_t column = Row::column(c);
+      if (column >= width) continue;
+      reinterpret_cast<uint32_t*>(out)[column / kChunk] = scale.quantize(values[c]);
+      if (column % 32 == 0) out[width / 2 + column / 32] = scale.byte;
+    }
+  }
+
   template <bool kIsKey>
   static AL_DEVICE void write_rope(const Params& p, const Params::Side& side, int row, int lane) {
     const auto [token, head] = side.heads.divmod(row);
@@ -95,7 +112,7 @@ struct FusedMLACache {
     const RotaryPairs<kPairs> pairs(p.rope.dim, p.rope.is_neox, lane);
     X* const pe = side.pe.at<X>(token, head);
     const auto runs = pairs.load_runs(pe);
-    const bool is_in_place = kIsKey || side.weight;
+    const bool is_in_place = kIsKey || !p.q_has_spare;
     const float q_scale = !is_in_place && is_fp8(p.q_out.dtype) ? p.q_scale.load() : 1.f;
     if (!is_live(p, slot, position) || !p.q_scale.admits(q_scale)) return;
 

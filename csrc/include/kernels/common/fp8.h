@@ -97,15 +97,16 @@ struct E8M0 {
 
   AL_DEVICE float reciprocal() const { return bit_cast<float>((254 - byte) << 23); }
 
+  // Byte 0 is subnormal, and 255 is NaN.
   AL_DEVICE float value() const {
-    return bit_cast<float>(byte == 0 ? 0x00400000u : byte == 255 ? 0x7FC00000u : byte << 23);
+    return bit_cast<float>(max(byte << 23, 1u << 22) | (byte + 1) >> 8);
   }
 };
 
-// One group scale, from fp32 or an e8m0 byte.
-AL_DEVICE float load_scale(const void* scale, DType dtype) {
-  return dtype == DType::kF32 ? *static_cast<const float*>(scale)
-                              : E8M0{*static_cast<const uint8_t*>(scale)}.value();
+// A group's scale, from the bits of fp32 or an e8m0 byte, with no branch.
+AL_DEVICE float scale_value(DType dtype, uint32_t bits) {
+  const float power = E8M0{bits}.value();
+  return dtype == DType::kF32 ? bit_cast<float>(bits) : power;
 }
 
 }  // namespace aiter_like

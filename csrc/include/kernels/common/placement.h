@@ -48,6 +48,20 @@ AL_DEVICE Place place_of(const PagedSlots& p, int64_t slot) {
   return {page, row};
 }
 
+// A row outside every request has no place.
+AL_DEVICE Place place_of(const RequestRows& p, int token) {
+  const int request = request_of(p.indptr, p.batch, token);
+  if (request < 0) return {};
+  const int64_t begin = p.indptr[request], start = p.starts ? p.starts[request] : 0;
+  if (begin < 0) return {};  // `check_indptr` reports it
+  const int64_t position = uint64_t(start) + token - begin;
+  if ((start < 0) | (uint64_t(position) > kMaxCount)) return p.table_width.fault.report(), Place{};
+  const auto [nth_page, row] = p.page_size.divmod(position);
+  if (!p.table_width.holds(nth_page)) return {};
+  const int64_t page = load_index(p.page_table.at(request, nth_page), p.page_table.dtype);
+  return is_inside(p.page_count, page) ? Place{int(page), row} : Place{};
+}
+
 // Entry `token` of `indices`, or 0 if there are none.
 AL_DEVICE PendingIndex start_load(const Indices& indices, int token) {
   return indices ? PendingIndex::load(indices.at(token), indices.dtype) : PendingIndex{0, 0};
@@ -56,19 +70,22 @@ AL_DEVICE PendingIndex start_load(const Indices& indices, int token) {
 // A token's own indices. Nothing waits for them until they are used, so other loads can start.
 class TokenAddress {
  public:
+  TokenAddress() = default;
   AL_DEVICE TokenAddress(const Placement& p, int token)
-      : p_(p),
-        slot_(start_load(p.paged.slots, token)),
+      : slot_(start_load(p.paged.slots, token)),
         request_(start_load(p.batch_indices, token)),
         position_(start_load(p.positions, token)) {}
 
-  AL_DEVICE int64_t slot() const { return slot_.value(p_.paged.slots.dtype); }
-  AL_DEVICE int64_t request() const { return request_.value(p_.batch_indices.dtype); }
-  AL_DEVICE int64_t position() const { return position_.value(p_.positions.dtype); }
+  AL_DEVICE int64_t slot(const Placement& p) const { return slot_.value(p.paged.slots.dtype); }
+  AL_DEVICE int64_t request(const Placement& p) const {
+    return request_.value(p.batch_indices.dtype);
+  }
+  AL_DEVICE int64_t position(const Placement& p) const {
+    return position_.value(p.positions.dtype);
+  }
   AL_DEVICE bool is_padding() const { return (slot_.last | request_.last) < 0; }
 
  private:
-  const Placement& p_;
   PendingIndex slot_, request_, position_;
 };
 
@@ -86,9 +103,9 @@ AL_DEVICE void prefetch_page_table(const Placement& p) {
 
 // Without a cache, every token has a place.
 AL_DEVICE Place locate(const Placement& p, const TokenAddress& address) {
-  if (p.paged.slots) return place_of(p.paged, address.slot());
+  if (p.paged.slots) return place_of(p.paged, address.slot(p));
   if (!p.batch_indices) return {0, 0};
-  const int64_t request = address.request(), position = address.position();
+  const int64_t request = address.request(p), position = address.position(p);
   if ((uint64_t(request) >= uint64_t(p.batch.size)) | (uint64_t(position) > kMaxCount)) {
     if (is_inside(p.batch, request)) p.past_request.report();
     return {};

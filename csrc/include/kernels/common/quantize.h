@@ -11,7 +11,7 @@ struct DynamicScale {
 
   AL_DEVICE DynamicScale(float amax, const ScaleRule& rule)
       : value(fminf(fmaxf(amax, rule.least_amax), __FLT_MAX__) * rule.reciprocal_max) {
-    if (rule.is_power_of_two) {
+    if (rule.rounds_up) {
       value = bit_cast<float>((bit_cast<uint32_t>(value) + 0x7FFFFF) & 0x7F800000);
     }
   }

@@ -4,7 +4,7 @@
 //
 // The unit of work is an item: a chunk from each half of a row. That holds whole pairs in either
 // rotary style, so it is safe in place, and neighbouring lanes touch neighbouring memory. A thread
-// takes the same item of kHeads heads, which share their place, angles and scale. Threads are
+// takes the same item of kHeads heads, which share their place and angles. Threads are
 // numbered token by token through all parts, so no lane idles however short a part is, and slices
 // of one tensor are read together.
 //
@@ -107,7 +107,7 @@ struct WriteParts {
                                                    h == 0 || h < heads ? count[c] : 0);
       }
     }
-    const float divisor = part.scale.load();
+    float divisor = part.scale.load(head);
     int64_t position = 0;
     if constexpr (Source::kRotates) position = Source::position_of(p, token);
 
@@ -122,8 +122,7 @@ struct WriteParts {
     Place place = locate(p.placement, address);
     if (!place && (part.is_paged || !p.keeps_padding)) return;
     if (!part.is_paged) place = {token, 0};
-    if (!part.scale.admits(divisor)) return;
-    const float factor = part.scale.factor(divisor);
+    float factor = part.scale.factor(divisor);
 
     char* to = part.to.at(place.page, place.row, head);
     const auto put = [&]<class T>(const Packed<T, kChunk>& low, const Packed<T, kChunk>& high) {
@@ -138,6 +137,9 @@ struct WriteParts {
     AL_UNROLL
     for (int h = 0; h < kHeads; ++h, to += part.to.byte_stride[2]) {
       if (h > 0 && h >= heads) return;
+      if (!Source::kRotates && h > 0 && part.scale.head_stride)
+        factor = part.scale.factor(divisor = part.scale.load(head + h));
+      if (!part.scale.admits(divisor)) continue;
       if (Source::kRotates && part.rotates) {
         const auto values = rotate_pairs(items[h], p.is_neox, angles);
         is_fp8(part.to.dtype) ? put_fp8(values) : put(narrow<X>(values[0]), narrow<X>(values[1]));

@@ -58,16 +58,15 @@ struct WriteTransposed {
     const int first_column = column_block * kWidth + threadIdx.x / kTokens * kChunk;
     const int64_t slot = p.paged.slots[token];
     Array<Packed<X, kChunk>, kChunks> keys, values;
+    Floats<kChunks> key_scales, value_scales;
     AL_UNROLL
     for (int c = 0; c < kChunks; ++c) {
-      const auto [head, channel] = p.head_dim.divmod(first_column + c * kPassWidth);
-      keys[c] = load<kChunk>(p.key.at<X>(token, min(head, p.heads - 1)) + channel);
-      values[c] = load<kChunk>(p.value.at<X>(token, min(head, p.heads - 1)) + channel);
+      const auto [own_head, channel] = p.head_dim.divmod(first_column + c * kPassWidth);
+      const int head = min(own_head, p.heads - 1);
+      keys[c] = load<kChunk>(p.key.at<X>(token, head) + channel);
+      values[c] = load<kChunk>(p.value.at<X>(token, head) + channel);
+      key_scales[c] = p.key_scale.load(head), value_scales[c] = p.value_scale.load(head);
     }
-    const float key_scale = p.key_scale.load(), value_scale = p.value_scale.load();
-    if (!p.key_scale.admits(key_scale) || !p.value_scale.admits(value_scale)) return;
-    const float key_factor = p.key_scale.factor(key_scale);
-    const float value_factor = p.value_scale.factor(value_scale);
     const Place place = own_token < p.tokens ? place_of(p.paged, slot) : Place{};
 
     const int nth = lane_id() % kChunk, first_slot = shuffle(int(slot), lane_id() - nth);
@@ -79,8 +78,11 @@ struct WriteTransposed {
     for (int c = 0; c < kChunks; ++c) {
       const int column = first_column + c * kPassWidth;
       if (is_fp8(dtype)) {
-        write(p, place, has_runs, column, to_fp8(widen(keys[c]) * key_factor, dtype),
-              to_fp8(widen(values[c]) * value_factor, dtype));
+        const bool are_good =
+            p.key_scale.admits(key_scales[c]) && p.value_scale.admits(value_scales[c]);
+        write(p, are_good ? place : Place{}, has_runs, column,
+              to_fp8(widen(keys[c]) * p.key_scale.factor(key_scales[c]), dtype),
+              to_fp8(widen(values[c]) * p.value_scale.factor(value_scales[c]), dtype));
       } else {
         write(p, place, has_runs, column, keys[c], values[c]);
       }

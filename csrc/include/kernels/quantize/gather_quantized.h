@@ -26,23 +26,14 @@ struct GatherQuantized {
     launch_kernel<GatherQuantized>({ceil_div(p.tokens, kTokens)}, p, stream);
   }
 
-  static AL_DEVICE Place find(const Params& p, int token) {
-    const int request = token < p.tokens ? request_of(p.indptr, p.batch, token) : -1;
-    if (request < 0) return {};
-    const int64_t start = p.indptr[request];
-    if (start < 0) return {};  // `run` reports it
-    const auto [nth_page, row] = p.page_size.divmod(token - start);
-    if (!p.table_width.holds(nth_page)) return {};
-    const int64_t page = load_index(p.page_table.at(request, nth_page), p.page_table.dtype);
-    return is_inside(p.page_count, page) ? Place{int(page), row} : Place{};
-  }
-
   static AL_DEVICE void run(const Params& p, Shared& shared) {
-    const int first_token = blockIdx.x * kTokens;
-    if (threadIdx.x < kTokens) shared.places[threadIdx.x] = find(p, first_token + threadIdx.x);
+    const RequestRows& all = p.requests;
+    const int first_token = blockIdx.x * kTokens, token = first_token + threadIdx.x;
+    if (threadIdx.x < kTokens)
+      shared.places[threadIdx.x] = token < p.tokens ? place_of(all, token) : Place{};
     // The last threads come first, as they have no token to find.
     const int64_t blocks = gridDim.x, thread = (kThreads - 1 - threadIdx.x) * blocks + blockIdx.x;
-    check_indptr(p.indptr, p.batch, p.rows, thread, blocks * kThreads);
+    check_indptr(all.indptr, all.batch, all.rows, thread, blocks * kThreads);
     sync_block();
     const auto place_at = [&](int nth) { return nth < kTokens ? shared.places[nth] : Place{}; };
 

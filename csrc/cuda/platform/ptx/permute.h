@@ -1,0 +1,16 @@
+// Moves bytes within registers.
+#pragma once
+
+#include "kernels/common/basics.h"
+
+namespace aiter_like::ptx {
+
+// Picks four bytes by the four low nibbles of `selectors`: 0 to 3 name those of `low`, and 4 to 7
+// those of `high`. With 8 added, the byte is filled with its sign.
+AL_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t picked;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selectors));
+  return picked;
+}
+
+}  // namespace aiter_like::ptx

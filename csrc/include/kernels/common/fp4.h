@@ -1,0 +1,115 @@
+// e2m1 values, eight to a word with the first in the low bits, and the scales of their groups.
+//
+// The magnitudes of codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and bit 3 is the sign. No code
+// is infinite or NaN, so a group that holds such a value gets a scale of NaN, and codes of 0.
+#pragma once
+
+#include "e2m1.h"
+#include "kernels/common/fp8.h"
+
+namespace aiter_like {
+
+// Exact. X is bf16 or fp16.
+template <class X>
+AL_DEVICE Packed<X, 8> widen_e2m1(uint32_t codes) {
+  if constexpr (kHasNativeE2M1) {
+    return unpack_native_e2m1<X>(codes);
+  } else {
+    constexpr bool kIsBf16 = std::is_same_v<X, bf16>;
+    constexpr uint64_t kHighBytes = kIsBf16 ? 0x404040403F3F3F00 : 0x464442403E3C3800;
+    Packed<X, 8> values;
+    AL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t signs = interleave_bytes(codes << 4, codes, half) & 0x80808080;
+      const uint32_t high = look_up_bytes(kHighBytes, codes, half) | signs;
+      const uint32_t low = kIsBf16 ? look_up_bytes(0xC0804000C0800000, codes, half) : 0;
+      values.word[2 * half] = interleave_bytes(low, high, 0);
+      values.word[2 * half + 1] = interleave_bytes(low, high, 1);
+    }
+    return values;
+  }
+}
+
+AL_DEVICE Floats<8> from_e2m1(uint32_t codes) { return widen(widen_e2m1<fp16>(codes)); }
+
+// x / scale, rounded to nearest even and saturated.
+//
+// As a function of the magnitude m, the code is the least of 2 m, m + 2, m / 2 + 4 and 7. Adding
+// 2^23 to each makes the adder round it, and leaves it in the low bits.
+AL_DEVICE uint32_t to_e2m1(const Floats<8>& x, E8M0 scale = {127}) {
+  if constexpr (kHasNativeE2M1) {
+    return pack_native_e2m1(x, bit_cast<float>(scale.byte << 23));
+  } else {
+    constexpr uint32_t kRounderBits = 150 << 23;
+    const float factor = scale.reciprocal();
+    uint32_t codes = 0;
+    AL_UNROLL
+    for (int i = 7; i >= 0; --i) {
+      const auto line = [&](float slope, float start) {
+        return bit_cast<uint32_t>(fmaf(fabsf(x[i]), slope * factor, 0x1p23f + start));
+      };
+      const uint32_t code = min(min(line(2, 0), line(1, 2)), min(line(0.5f, 4), kRounderBits + 7));
+      codes = (codes << 1 | bit_cast<uint32_t>(x[i]) >> 31) * 8 + code;
+    }
+    return codes - kRounderBits * 0x11111111;
+  }
+}
+
+// The bits of the largest magnitude, or of NaN unless all are finite. They order as integers.
+template <int kCount>
+AL_DEVICE uint32_t amax_bits(const Floats<kCount>& x) {
+  float amax = max_abs(x);
+  AL_UNROLL
+  for (int i = 0; i < kCount; ++i) amax = fmaf(x[i], 0.f, amax);
+  return bit_cast<uint32_t>(amax);
+}
+
+// MXFP4's scale: the least power of two from 2^-126 that is at least amax / 6, or 1 for zeros.
+struct Mxfp4Scale : E8M0 {
+  AL_DEVICE explicit Mxfp4Scale(uint32_t amax)
+      : E8M0{amax >= 0x7F800000 ? 255
+             : amax             ? max((amax + 0x3FFFFF) >> 23, 3u) - 2
+                                : 127} {}
+
+  AL_DEVICE uint32_t quantize(const Floats<8>& x) const {
+    const uint32_t codes = to_e2m1(x, *this);
+    return byte == 255 ? 0 : codes;
+  }
+};
+
+// NVFP4's scale: amax / 6 over the tensor's own scale, as an e4m3fn number that is not zero.
+struct Nvfp4Scale {
+  static constexpr uint32_t kNan = 0x7F;
+
+  uint32_t byte;
+  float divisor, reciprocal;
+
+  AL_DEVICE Nvfp4Scale(uint32_t amax, float tensor_scale, bool rounds_up) {
+    constexpr Fp8Format kFormat = fp8_format(DType::kE4M3);
+    const float exact = fmaxf(bit_cast<float>(amax) / (6 * tensor_scale), 0x1p-9f);
+    byte = encode_fp8(exact, kFormat);
+    if (rounds_up && decode_e4m3(byte, kFormat) < fminf(exact, kFormat.max)) ++byte;
+    divisor = decode_e4m3(byte, kFormat) * tensor_scale;
+    reciprocal = 1 / divisor;
+    if (!(bit_cast<float>(amax) * reciprocal < kInfinity)) byte = kNan;
+  }
+
+  // A step of Newton's method makes each product the quotient. 16-bit values often lie on a tie.
+  AL_DEVICE uint32_t quantize(Floats<8> x) const {
+    AL_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const float estimate = x[i] * reciprocal;
+      x[i] = fmaf(-fmaf(estimate, divisor, -x[i]), reciprocal, estimate);
+    }
+    const uint32_t codes = to_e2m1(x);
+    return byte == kNan ? 0 : codes;
+  }
+};
+
+// `scale_value`, which may also be an e4m3fn byte.
+AL_DEVICE float group_scale(DType dtype, uint32_t bits) {
+  if (dtype != DType::kE4M3) return scale_value(dtype, bits);
+  return from_e4m3(Packed<fp8, 4>{bits}, DType::kE4M3)[0];
+}
+
+}  // namespace aiter_like
