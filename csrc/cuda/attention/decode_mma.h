@@ -1,5 +1,5 @@
 // Q K and P V for a decoding warp, for each way that a cache may hold its keys and values.
-// Queries come straight from global memory, and stay in registers.
+// Queries come straight from global memory.
 #pragma once
 
 #include <ptx/hopper.h>
@@ -24,8 +24,8 @@ struct alignas(128) CachedRows {
     return (corner ^ (chunk ^ row) % 8 * 16) + row * kPitch + chunk / 8 * 128;
   }
 
-  // Lane l brings the address of row l, or null for zeros.
-  AL_DEVICE void start_filling(const char* source) {
+  // Lane l brings the address of row l, or null for zeros. After `chunks` a row is zeros too.
+  AL_DEVICE void start_filling(const char* source, int chunks) {
     const int my_row = lane_id() / 8, mine = lane_id() % 8;
     Array<const char*, kRows / 4> from;  // all first, since shuffles would queue behind copies
     AL_UNROLL
@@ -36,7 +36,8 @@ struct alignas(128) CachedRows {
       for (int chunk = 0; chunk < kBytes / 16; chunk += 8) {
         if (chunk + 8 > kBytes / 16 && chunk + mine >= kBytes / 16) continue;
         ptx::copy_16_async<true>(address(row, chunk, my_row, mine),
-                                 from[row / 4] + mine * 16 + chunk * 16, from[row / 4] != nullptr);
+                                 from[row / 4] + mine * 16 + chunk * 16,
+                                 from[row / 4] && chunk + mine < chunks);
       }
     }
   }
@@ -46,11 +47,19 @@ struct alignas(128) CachedRows {
     return ptx::ldmatrix(address(row, chunk, lane_id() % 8, lane_id() / 8));
   }
 
-  // One chunk of all rows, to be multiplied down the columns.
+  // 16 rows and 2 chunks, to be multiplied down the columns.
+  AL_DEVICE Array<uint32_t, 4> down(int row, int chunk) const {
+    return ptx::ldmatrix_transposed(address(row, chunk, lane_id() % 16, lane_id() / 16));
+  }
+
+  // One chunk of all rows, likewise.
   AL_DEVICE Array<uint32_t, 4> down(int chunk) const {
     return ptx::ldmatrix_transposed(address(0, chunk, lane_id(), 0));
   }
 };
+
+// A lane's part of each 16 columns of the queries.
+using QueryStep = Array<uint32_t, 4>;
 
 // For a cache of the queries' type.
 template <class X, int kKeyDim, int kValueDim>
@@ -61,27 +70,28 @@ struct DecodeMma16Bit : WaveMatrix<X> {
   using Output = Array<Floats<kValueDim / 4>, 2>;
   static constexpr int kOutputColumns = kValueDim, kSteps = kKeyDim / 16;
 
-  Array<Array<uint32_t, 4>, kSteps> queries{};
+  Array<QueryStep, kSteps> queries{};
 
-  AL_DEVICE void load_query(int r, const char* row, bool /*is_fp8*/) {
+  AL_DEVICE void load_query(int r, const char* row, int width, bool /*is_fp8*/) {
     const X* const mine = reinterpret_cast<const X*>(row) + Base::lane_column();
     AL_UNROLL
     for (int i = 0; i < 2 * kSteps; ++i) {
-      queries[i / 2][i % 2 * 2 + r] = load<2>(mine + i * 8).word[0];
+      if (i * 8 < width) queries[i / 2][i % 2 * 2 + r] = load<2>(mine + i * 8).word[0];
     }
   }
 
   AL_DEVICE void prepare_queries(bool /*is_fp8*/) {}
 
-  AL_DEVICE auto scores(const Keys& keys) const {
+  AL_DEVICE auto scores(const Keys& keys, auto query) const {
     typename Base::Scores sums{};
     AL_UNROLL
     for (int step = 0; step < kSteps; step += 2) {
+      const QueryStep early = query(step), late = query(step + 1);
       AL_UNROLL
       for (int n = 0; n < Keys::kRows / 8; ++n) {
         const auto k = keys.across(n * 8, step * 2);
-        ptx::mma(X{}, &sums[0][2 * n], &sums[1][2 * n], queries[step], k[0], k[1]);
-        ptx::mma(X{}, &sums[0][2 * n], &sums[1][2 * n], queries[step + 1], k[2], k[3]);
+        ptx::mma(X{}, &sums[0][2 * n], &sums[1][2 * n], early, k[0], k[1]);
+        ptx::mma(X{}, &sums[0][2 * n], &sums[1][2 * n], late, k[2], k[3]);
       }
     }
     return sums;
@@ -89,10 +99,13 @@ struct DecodeMma16Bit : WaveMatrix<X> {
 
   static AL_DEVICE void add(Output& out, const typename Base::Probs& probs, const Values& values) {
     AL_UNROLL
-    for (int n = 0; n < kValueDim / 8; ++n) {
-      const auto v = values.down(n);
-      ptx::mma(X{}, &out[0][2 * n], &out[1][2 * n], probs[0], v[0], v[1]);
-      ptx::mma(X{}, &out[0][2 * n], &out[1][2 * n], probs[1], v[2], v[3]);
+    for (int k = 0; k < Values::kRows / 16; ++k) {
+      AL_UNROLL
+      for (int n = 0; n < kValueDim / 8; n += 2) {
+        const auto v = values.down(k * 16, n);
+        ptx::mma(X{}, &out[0][2 * n], &out[1][2 * n], probs[k], v[0], v[1]);
+        ptx::mma(X{}, &out[0][2 * n + 2], &out[1][2 * n + 2], probs[k], v[2], v[3]);
+      }
     }
   }
 };
@@ -107,15 +120,16 @@ struct DecodeMmaFp8 : WaveMatrixFp8 {
   static constexpr int kOutputColumns = kValueDim, kSteps = kKeyDim / 16;
   static constexpr bool kIsScaled = std::is_same_v<X, bf16>;
 
-  Array<Array<uint32_t, 4>, kSteps> queries{};  // fp16, once prepared
+  Array<QueryStep, kSteps> queries{};  // fp16, once prepared
   Floats<2> unscale{1, 1};
 
   AL_DEVICE uint32_t& word(int r, int i) { return queries[i / 2][i % 2 * 2 + r]; }
 
-  AL_DEVICE void load_query(int r, const char* row, bool is_fp8) {
+  AL_DEVICE void load_query(int r, const char* row, int width, bool is_fp8) {
     const char* const mine = row + lane_column() * (is_fp8 ? 1 : 2);
     AL_UNROLL
     for (int i = 0; i < 2 * kSteps; i += 2) {
+      if (i * 8 >= width) continue;
       const auto* const words = reinterpret_cast<const uint32_t*>(mine + i * (is_fp8 ? 8 : 16));
       word(r, i) = words[0];
       if (!is_fp8) word(r, i + 1) = words[1];
@@ -142,17 +156,19 @@ struct DecodeMmaFp8 : WaveMatrixFp8 {
     }
   }
 
-  AL_DEVICE Scores scores(const Keys& keys) const {
+  AL_DEVICE Scores scores(const Keys& keys, auto query) const {
     Scores sums{};
     AL_UNROLL
     for (int step = 0; step < kSteps; step += 4) {
+      const Array<QueryStep, 4> steps{query(step), query(step + 1), query(step + 2),
+                                      query(step + 3)};
       AL_UNROLL
       for (int n = 0; n < Keys::kRows / 8; ++n) {
         const auto bytes = keys.across(n * 8, step);
         AL_UNROLL
         for (int i = 0; i < 4; ++i) {
           const auto [k] = native_e4m3_to_fp16(bytes[i]);
-          ptx::mma(fp16{}, &sums[0][2 * n], &sums[1][2 * n], queries[step + i], k[0], k[1]);
+          ptx::mma(fp16{}, &sums[0][2 * n], &sums[1][2 * n], steps[i], k[0], k[1]);
         }
       }
     }

@@ -22,10 +22,16 @@ class DecodeWarp {
     typename Matrix::Values values;
   };
 
-  static constexpr int kKeys = Matrix::kKeys, kStages = 2 * sizeof(Stage) <= kSharedBytes ? 2 : 1;
+  // Beside the widest values, queries do not fit in registers.
+  static constexpr bool kStoresQueries = AL_VALUE_DIM > 128;
+  using StoredQueries =
+      QueryStep[kStoresQueries ? Matrix::kSteps : 1][kStoresQueries ? kWaveSize : 1];
+  static constexpr int kKeys = Matrix::kKeys,
+                       kStages = 2 * sizeof(Stage) + sizeof(StoredQueries) <= kSharedBytes ? 2 : 1;
 
   struct Shared {
     Stage stages[kStages];
+    alignas(16) StoredQueries queries;
   };
 
   static AL_DEVICE void prepare(const Params&, Shared&) {}
@@ -37,22 +43,28 @@ class DecodeWarp {
     AL_UNROLL
     for (int i = 0; i < kStages; ++i) {
       const RowIndex place = take_place();
-      refill(shared.stages[i].keys, p.k, place);
+      refill(shared.stages[i].keys, p.k, key_dim(), place);
       if (i == 0) load_queries();
-      refill(shared.stages[i].values, p.v, place);
+      refill(shared.stages[i].values, p.v, p.output.width, place);
     }
   }
 
   AL_DEVICE const auto& attend(float scale) {
     mma_.prepare_queries(Format::has_fp8_queries(p_));
+    AL_UNROLL
+    for (int step = 0; kStoresQueries && step < Matrix::kSteps; ++step)
+      ptx::store_shared(stored_query(step), mma_.queries[step]);
+    const auto query = [&](int step) {
+      return kStoresQueries ? ptx::load_shared(stored_query(step)) : mma_.queries[step];
+    };
     AL_NO_UNROLL
     for (int first = tile_.key_begin, turn = 0; first < tile_.key_end; first += kKeys, ++turn) {
       Stage& stage = shared_.stages[turn & (kStages - 1)];
       const uint32_t valid = valid_[0];
       await_oldest();
-      auto scores = mma_.scores(stage.keys);
+      auto scores = mma_.scores(stage.keys, query);
       const RowIndex place = take_place();
-      refill(stage.keys, p_.k, place);
+      refill(stage.keys, p_.k, key_dim(), place);
 
       Array<uint32_t, Matrix::kLaneRows> visible;
       AL_UNROLL
@@ -65,17 +77,23 @@ class DecodeWarp {
       const auto probs = accumulator_.softmax_step(scores, visible, scale);
       await_oldest();
       Matrix::add(accumulator_.output[0], probs, stage.values);
-      refill(stage.values, p_.v, place);
+      refill(stage.values, p_.v, p_.output.width, place);
     }
     return accumulator_;
   }
 
  private:
+  AL_DEVICE int key_dim() const { return AL_KEY_DIM; }
+
+  AL_DEVICE uint32_t stored_query(int step) const {
+    return ptx::shared_address(&shared_.queries[step][lane_id()]);
+  }
+
   AL_DEVICE void load_queries() {
     AL_UNROLL
     for (int r = 0; r < Matrix::kLaneRows; ++r) {
       const char* const query = tile_.query_address(p_, Matrix::row(r));
-      if (query) mma_.load_query(r, query, Format::has_fp8_queries(p_));
+      if (query) mma_.load_query(r, query, key_dim(), Format::has_fp8_queries(p_));
       ranges_[r] = Mask::range(p_, tile_, Matrix::row(r));
     }
   }
@@ -96,9 +114,10 @@ class DecodeWarp {
   }
 
   template <class Rows>
-  AL_DEVICE void refill(Rows& rows, const Strided<3>& cache, RowIndex place) {
+  AL_DEVICE void refill(Rows& rows, const Strided<3>& cache, int width, RowIndex place) {
     sync_wave();
-    if (ahead_ - kKeys < tile_.key_end) rows.start_filling(place.in(cache, tile_.kv_head()));
+    if (ahead_ - kKeys < tile_.key_end)
+      rows.start_filling(place.in(cache, tile_.kv_head()), width / (Format::kHasFp8 ? 16 : 8));
     ptx::commit_copies();
   }
 

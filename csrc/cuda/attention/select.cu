@@ -17,7 +17,7 @@ using GqaPolicy = Policy<AL_ELEMENT, AttentionParams, kHas>;
 using OneWarp = PortableGqa<GqaPolicy<kDecode | kAnyGqaOption>, 1>;
 
 // The widest values leave a lane no registers for sharing a tile.
-constexpr bool kHasSplitKvWarps = AL_VALUE_DIM <= 128;
+constexpr bool kHasSplitKvWarps = AL_VALUE_DIM <= 256;
 inline constexpr int kPrefillTileRows = kPrefillRows;
 
 // Each block's shared memory comes with 1 KiB for the driver.
@@ -42,7 +42,7 @@ using PortablePrefill = Portable<P, 8>;
 
 // Where fp8 mma.sync is emulated, each of prefill's waves would widen the same keys. Hopper's
 // portable build has the row all the same, so that an H100 can test it.
-constexpr bool kHasFp8Decode = kNativeFp8 && !AL_HOPPER_KERNELS;
+constexpr bool kHasFp8Decode = kNativeFp8 && !AL_HOPPER_KERNELS && AL_VALUE_DIM <= 128;
 constexpr bool kHasFp8Prefill = kHasFp8Mma || (AL_ARCH == 90 && !AL_HOPPER_KERNELS);
 
 // clang-format off

@@ -59,11 +59,17 @@ struct Fp16Range {
 
   AL_DEVICE void see(uint32_t pair) { top = fmaxf(top, max_abs(unpack_pair(bf16{}, pair))); }
 
-  // After the whole row has been seen. Returns what undoes the scaling.
-  AL_DEVICE float settle() {
-    const int exponent = (bit_cast<int>(subwarp_reduce<4>(top, Max{})) >> 23) - 127 - 14;
+  // After this lane has seen the whole row. Returns the power of two that undoes the scaling.
+  AL_DEVICE int settle_exponent() {
+    const int exponent = (bit_cast<int>(top) >> 23) - 127 - 14;
     factor = power_of_two(-exponent);
-    return power_of_two(exponent);
+    return exponent;
+  }
+
+  // After the four lanes have seen it between them. Returns what undoes the scaling.
+  AL_DEVICE float settle() {
+    top = subwarp_reduce<4>(top, Max{});
+    return power_of_two(settle_exponent());
   }
 
   AL_DEVICE uint32_t convert(uint32_t pair) const {

@@ -1,6 +1,8 @@
-// The warpgroup of Hopper's prefill that widens fp8 tiles to fp16, between the producer and the
-// consumers. Each of its warps follows one of the producer's.
+// The warpgroup of Hopper's prefill that makes fp16 of fp8 tiles and of bf16 queries, in place,
+// between the producer and the consumers. Each of its warps takes a quarter of a tile's rows.
 #pragma once
+
+#include <ptx/half2.h>
 
 #include "attention/sm90/shared.h"
 
@@ -11,29 +13,38 @@ class Sm90PrefillConverter {
  public:
   explicit AL_DEVICE Sm90PrefillConverter(Shared& shared) : shared_(shared) {}
 
-  // In the producer's order: a tile's keys, then the values of the tile before.
   AL_DEVICE void run() {
-    for (uint32_t tile = 0;; ++tile) {
-      const uint32_t stage = tile % kStages;
-      shared_.first_landed(stage, warp_).wait(tile / kStages % 2);
-      const bool is_end = ballot(lane_id() == 0 && shared_.is_end[stage][warp_]);
-      if constexpr (Shared::Keys::kIsWidened) {
-        if (!is_end) widen(shared_.keys[stage], shared_.keys_barriers[stage]);
-        if (tile > 0) {
-          const uint32_t previous = (tile - 1) % kStages;
-          shared_.values_barriers[previous].landed[warp_].wait((tile - 1) / kStages % 2);
-          widen(shared_.values[previous], shared_.values_barriers[previous]);
-        }
-      } else if (!is_end) {
-        widen(shared_.values[stage], shared_.values_barriers[stage]);
+    if constexpr (Shared::Keys::kIsWidened) {
+      convert_all();
+    } else {
+      for (PipelineState<kStages> at;; at.advance()) {
+        shared_.values_barriers[at.stage].landed.wait(at.parity);
+        if (read_metadata(&shared_.value_flags[at.stage]) & KeyTile::kIsEnd) return;
+        widen(shared_.values[at.stage], shared_.values_barriers[at.stage]);
       }
-      if (is_end) return;
     }
   }
 
  private:
   static constexpr int kStages = Shared::kStages;
-  static constexpr int kWarpKeys = Shared::kWarpKeys, kSideBySide = kWaveSize / kWarpKeys;
+  static constexpr int kWarpKeys = Shared::kKeys / 4, kSideBySide = kWaveSize / kWarpKeys;
+
+  // In the consumers' order: an item's queries, a tile's keys, then the values of the tile before.
+  AL_DEVICE void convert_all() {
+    uint32_t flags = KeyTile::kIsLast;
+    for (uint32_t tile = 0, items = 0; !(flags & KeyTile::kIsEnd); ++tile) {
+      if constexpr (Shared::kConvertsQueries) {
+        if (flags & KeyTile::kIsLast) convert_queries(items++);
+      }
+      const uint32_t stage = tile % kStages, previous = (tile - 1) % kStages;
+      shared_.keys_barriers[stage].landed.wait(tile / kStages % 2);
+      flags = read_metadata(&shared_.key_tiles[stage].flags);
+      if (!(flags & KeyTile::kIsEnd)) widen(shared_.keys[stage], shared_.keys_barriers[stage]);
+      if (tile == 0) continue;
+      shared_.values_barriers[previous].landed.wait((tile - 1) / kStages % 2);
+      widen(shared_.values[previous], shared_.values_barriers[previous]);
+    }
+  }
 
   // A lane fills its own row of one subtile from 64 bytes, so any 8 lanes cover all banks. Going
   // from left to right, it overwrites only what has been read.
@@ -62,8 +73,55 @@ class Sm90PrefillConverter {
     barriers.full.arrive_as_warp();
   }
 
+  AL_DEVICE void convert_queries(uint32_t item) const {
+    const uint32_t stage = item % Shared::kQueryStages;
+    AL_NO_UNROLL
+    for (int index = 0; index < Shared::kQueryTiles; ++index) {
+      TileBarriers& barriers = shared_.queries_barriers[stage][index];
+      barriers.landed.wait(item / Shared::kQueryStages % 2);
+      if (read_metadata(&shared_.items[item % Shared::kItems].tokens)) {
+        const int exponent = convert_rows(shared_.queries[stage][index]);
+        if (lane_id() < 16) shared_.query_exponents[stage][index * 64 + query_row()] = exponent;
+      }
+      ptx::fence_async_proxy();
+      barriers.full.arrive_as_warp();
+    }
+  }
+
+  AL_DEVICE int query_row() const { return warp_ * 16 + lane_id() % 16; }
+
+  // Two lanes share a row. Returns the power of two that undoes its scaling.
+  AL_DEVICE int convert_rows(typename Shared::Queries& queries) const {
+    const uint32_t mine =
+        queries.address() + SmemTileSw128::offset(query_row(), lane_id() / 16 * 4);
+    const auto for_each_chunk = [&](auto use) {
+      AL_NO_UNROLL
+      for (uint32_t offset = 0; offset < sizeof queries; offset += SmemTileSw128::kBytes) {
+        Array<Array<uint32_t, 4>, 4> chunks;
+        AL_UNROLL
+        for (int i = 0; i < 4; ++i) chunks[i] = ptx::load_shared((mine + offset) ^ i * 16);
+        AL_UNROLL
+        for (int i = 0; i < 4; ++i) use((mine + offset) ^ i * 16, chunks[i]);
+      }
+    };
+    uint32_t top = 0;
+    for_each_chunk([&](uint32_t, const auto& pairs) {
+      top = ptx::max_abs_bf16x2(top, ptx::max_abs_bf16x2(ptx::max_abs_bf16x2(pairs[0], pairs[1]),
+                                                         ptx::max_abs_bf16x2(pairs[2], pairs[3])));
+    });
+    Fp16Range range;
+    range.see(ptx::max_abs_bf16x2(top, shuffle_xor<16>(top)));
+    const int exponent = range.settle_exponent();
+    for_each_chunk([&](uint32_t address, auto pairs) {
+      AL_UNROLL
+      for (int i = 0; i < 4; ++i) pairs[i] = range.convert(pairs[i]);
+      ptx::store_shared(address, pairs);
+    });
+    return exponent;
+  }
+
   Shared& shared_;
-  const int warp_ = uniform(wave_id() % Shared::kProducerWarps);
+  const int warp_ = uniform(wave_id() % 4);
 };
 
 }  // namespace aiter_like

@@ -11,6 +11,8 @@
 // also the one that a causal mask cuts.
 #pragma once
 
+#include <ptx/tanh.h>
+
 #include <numeric>
 
 #include "attention/sm90/converter.h"
@@ -18,69 +20,73 @@
 
 namespace aiter_like {
 
-template <class Policy>
-struct Sm90Prefill {
+template <class Policy, int kKeyDim, int kValueDim>
+struct Sm90PrefillOfWidth {
   using X = typename Policy::Element;
   using Mask = typename Policy::Mask;
   using ScoreMod = typename Policy::ScoreMod;
   using Params = Sm90PrefillParams;
   using Format = typename Policy::Format;
-  using Shared = Sm90PrefillShared<Policy>;
+  using Shared = Sm90PrefillShared<Policy, kKeyDim, kValueDim>;
   using QkElement = typename Shared::QkElement;
   using PvElement = typename Shared::PvElement;
-  using Producer = Sm90PrefillProducer<Policy>;
   using Layout = AccumulatorLayout;
 
-  static constexpr int kKeyDim = Shared::kKeyDim, kValueDim = Shared::kValueDim;
   static constexpr int kThreads = (Shared::kConsumers + 1 + Shared::kHasFp8) * kWarpgroup,
                        kKeys = Shared::kKeys;
-  static constexpr int kProducerRegisters = Shared::kHasFp8 ? 56 : 72, kConverterRegisters = 40;
-  static constexpr int kConsumerRegisters = Shared::kHasFp8 ? 208 : 216;
+  static constexpr int kProducerRegisters = 56, kConverterRegisters = 40;
+  static constexpr int kConsumerRegisters = Shared::kHasFp8 ? 208 : 224;
   static constexpr int kKeySteps = kKeyDim * sizeof(QkElement) / 32, kValueSteps = kKeys / 16;
+  static constexpr bool kSharesRows = Shared::kQueryTiles == 1;
+  static constexpr int kColumns = kSharesRows ? kValueDim / 2 : kValueDim;  // of one consumer
   // ptxas refuses the widest wgmma in a block of 512 threads.
-  static constexpr int kPieceColumns = Shared::kHasFp8 ? std::min(kValueDim, 128) : kValueDim;
+  static constexpr int kPieceColumns = Shared::kHasFp8 ? std::min(kColumns, 128) : kColumns;
   static constexpr int kEarlySteps = kValueSteps / 2;  // of P V, before Q K
-  static constexpr int kFirstTurn = Producer::kNamedBarrier + 1, kFirstOwnBarrier = kFirstTurn + 2;
-  static constexpr bool kConvertsQueries =
-      std::is_same_v<X, bf16> && std::is_same_v<QkElement, fp16>;
+  static constexpr int kFirstTurn = 1;                 // a named barrier
+  static constexpr bool kConvertsQueries = Shared::kConvertsQueries;
 
   using Scores = ptx::Accumulator<kKeys>;
   using Softmax = OnlineSoftmax<Layout>;
 
-  static void launch(const AttentionParams& p, const Stream& stream) {
-    constexpr int kWarpKeys = Shared::kWarpKeys, kSwizzleRows = 8;
+  static RowSource cache_source(const AttentionParams& p, int device, const Strided<3>& cache,
+                                int row_bytes) {
+    constexpr int kSwizzleRows = 8;
     const PageTable& all = p.page_table;
     const int rows = all.is_ragged ? all.entries : all.page_size.divisor;
-    const int box_rows = all.is_ragged ? kWarpKeys : std::gcd(rows, kWarpKeys);
+    const int box_rows = all.is_ragged ? kBlockRows : std::gcd(rows, kBlockRows);
     const int64_t sizes[] = {all.is_ragged ? 1 : all.pages.size, rows, p.requests.head_sets};
-
     bool uses_tma = box_rows >= kSwizzleRows && rows >= box_rows;
     for (int axis = 0; axis < 3; ++axis) {
       const bool is_repeated = p.k.byte_stride[axis] == 0 || p.v.byte_stride[axis] == 0;
       uses_tma &= sizes[axis] == 1 || (sizes[axis] > 1 && !is_repeated);
     }
-    const auto map_of = [&](const Strided<3>& cache, int row_bytes) {
-      return ptx::tensor_map(stream.device, cache.data, row_bytes / 2,
-                             {{sizes[1], cache.byte_stride[1], box_rows},
-                              {sizes[2], cache.byte_stride[2], 1},
-                              {sizes[0], cache.byte_stride[0], 1}});
-    };
-    Params params{p};
-    if (uses_tma) {
-      params = {p, box_rows, map_of(p.k, Shared::Keys::kStoredBytes),
-                map_of(p.v, Shared::Values::kStoredBytes)};
-    }
-    params.is_cp_async = !uses_tma;
+    if (!uses_tma) return {.chunks = row_bytes / 16};
+    return {ptx::tensor_map(device, cache.data, row_bytes / 2,
+                            {{sizes[1], cache.byte_stride[1], box_rows},
+                             {sizes[2], cache.byte_stride[2], 1},
+                             {sizes[0], cache.byte_stride[0], 1}}),
+            box_rows, row_bytes / 16};
+  }
 
-    const int group = p.group.divisor, heads = group * p.requests.head_sets;
-    params.has_q_map = kWaveSize % group == 0 && p.requests.tokens >= kWaveSize / group &&
-                       p.q.byte_stride[0] > 0 && p.q.byte_stride[1] > 0;
-    if (params.has_q_map) {
-      params.q_map = ptx::tensor_map(stream.device, p.q.data, Shared::Queries::kStoredBytes / 2,
-                                     {{heads, p.q.byte_stride[1], group},
-                                      {p.requests.tokens, p.q.byte_stride[0], kWaveSize / group}});
-    }
-    launch_kernel<Sm90Prefill>({p.schedule.shape.blocks()}, params, stream);
+  // A box is all heads of a group, for as many tokens as fill a block.
+  static RowSource query_source(const AttentionParams& p, int device, int row_bytes) {
+    const int group = p.group.divisor, tokens = kBlockRows / group;
+    const bool uses_tma = kBlockRows % group == 0 && p.requests.tokens >= tokens &&
+                          p.q.byte_stride[0] > 0 && p.q.byte_stride[1] > 0;
+    if (!uses_tma) return {.chunks = row_bytes / 16};
+    return {ptx::tensor_map(device, p.q.data, row_bytes / 2,
+                            {{group * p.requests.head_sets, p.q.byte_stride[1], group},
+                             {p.requests.tokens, p.q.byte_stride[0], tokens}}),
+            kBlockRows, row_bytes / 16};
+  }
+
+  static void launch(const AttentionParams& p, const Stream& stream) {
+    constexpr int kStoredBytes = sizeof(typename Shared::Stored);
+    const Params params{p, query_source(p, stream.device, kKeyDim * sizeof(QkElement)),
+                        cache_source(p, stream.device, p.k, kKeyDim * kStoredBytes),
+                        cache_source(p, stream.device, p.v, p.output.width * kStoredBytes),
+                        p.soft_cap > 0 ? 1 / p.soft_cap : 0};
+    launch_kernel<Sm90PrefillOfWidth>({p.schedule.shape.blocks()}, params, stream);
   }
 
   class Consumer {
@@ -94,14 +100,15 @@ struct Sm90Prefill {
       Scores scores;
       fence_cp_async();
       issue_qk(scores);
+      flags_ = read_metadata(&key_tile().flags);
       ptx::wgmma_wait<0>();
       modify_and_mask(scores);
       exact_softmax(scores, true);
 
       while (true) {
-        const bool is_new_item = tiles_left_ == 0;
+        const bool is_new_item = flags_ & KeyTile::kIsLast;
         if (is_new_item && !begin_item()) break;
-        const bool may_be_plain = !is_new_item && !ScoreMod::is_active(p_);
+        const bool speculates = !is_new_item && may_speculate();
         PipelineState<Shared::kStages> previous;
         bool is_plain, is_done;
         do {
@@ -114,14 +121,18 @@ struct Sm90Prefill {
           issue_qk(scores);
           issue_pv<kEarlySteps, kValueSteps>(previous);
           pass_turn();
-          is_plain = !needs_mask() && may_be_plain;
+          flags_ = read_metadata(&key_tile().flags);
+          is_plain = speculates && !(flags_ & (KeyTile::kNeedsMask | KeyTile::kIsModified));
           ptx::wgmma_wait<1>();
           ptx::pin(scores);
-          is_done = is_plain && speculative_softmax(scores, previous);
-        } while (is_done && tiles_left_ > 0);
+          is_done = is_plain && (release_keys(), speculative_softmax(scores, previous));
+        } while (is_done && !(flags_ & KeyTile::kIsLast));
+        if (!is_plain) {
+          modify_and_mask(scores);
+          is_done = speculates && speculative_softmax(scores, previous);
+        }
         if (is_done) continue;
 
-        if (!is_plain) modify_and_mask(scores);
         wait_for_pv(previous);
         if (is_new_item) store_results();
         exact_softmax(scores, is_new_item);
@@ -136,13 +147,16 @@ struct Sm90Prefill {
     }
 
    private:
+    AL_DEVICE int query_tile() const { return kSharesRows ? 0 : index_; }
+    AL_DEVICE int first_column() const { return kSharesRows ? index_ * kColumns : 0; }
+
     AL_DEVICE int tile_row(int r) const {
-      return index_ * SmemTileSw128::kRows + wave_id() % 4 * Layout::kRows + Layout::row(r);
+      return query_tile() * SmemTileSw128::kRows + wave_id() % 4 * Layout::kRows + Layout::row(r);
     }
 
     // The item that was begun `age` items ago.
     AL_DEVICE const ScaledItem& item(int age) const {
-      return shared_.items[index_][(items_ - 1 - age) % Shared::kItems];
+      return shared_.items[(items_ - 1 - age) % Shared::kItems];
     }
 
     AL_DEVICE CtaTile tile(int age) const { return CtaTile::of(p_, item(age), 1); }
@@ -159,57 +173,37 @@ struct Sm90Prefill {
              : ptx::arrive_named<kFirstTurn + 1, 2 * kWarpgroup>();
     }
 
-    AL_DEVICE bool begin_item() {
-      if constexpr (kConvertsQueries) {
-        for (int r = 0; r < 2; ++r) softmax_[r].row_max *= scale_log2_[r];  // for `store_results`
-      }
-      const uint32_t lap = items_++ / Shared::kQueryStages;
-      shared_.queries_barriers[query_stage()][index_].full.wait(lap % 2);
-      const CtaTile now = tile(0);
-      if (uniform(now.tokens) == 0) return false;
-      tiles_left_ = uniform(Shared::key_tiles(now));
-      scale_log2_[0] = item(0).score_scale * kLog2E;
-      if constexpr (kConvertsQueries) convert_queries();
-      return true;
+    AL_DEVICE TileBarriers& query_barriers() const {
+      return shared_.queries_barriers[query_stage()][query_tile()];
     }
 
-    // From bf16 to fp16, in place.
-    AL_DEVICE void convert_queries() {
-      const uint32_t queries = shared_.queries[query_stage()][uniform(index_)].address();
-      const auto for_each_step = [&](auto use) {
-        AL_NO_UNROLL
-        for (int first = 0; first < kKeySteps; first += 4) {
-          const uint32_t subtile =
-              queries + first / 4 * SmemTileSw128::kBytes + SmemTileSw128::ldmatrix_offset(0);
-          Array<Array<uint32_t, 4>, 4> steps;
-          AL_UNROLL
-          for (int i = 0; i < 4; ++i) steps[i] = ptx::ldmatrix(subtile ^ i * 32);
-          AL_UNROLL
-          for (int i = 0; i < 4; ++i) use(subtile ^ i * 32, steps[i]);
-        }
-      };
-      Array<Fp16Range, 2> ranges;
-      for_each_step([&](uint32_t, const auto& pairs) {
-        AL_UNROLL
-        for (int i = 0; i < 4; ++i) ranges[i % 2].see(pairs[i]);
-      });
-      // Under a scale of 0, a hidden key's -inf would become NaN. Scores vanish under 2^-90 too.
-      scale_log2_ = {fmaxf(scale_log2_[0] * ranges[0].settle(), 0x1p-90f),
-                     fmaxf(scale_log2_[0] * ranges[1].settle(), 0x1p-90f)};
-      for_each_step([&](uint32_t address, auto pairs) {
-        AL_UNROLL
-        for (int i = 0; i < 4; ++i) pairs[i] = ranges[i % 2].convert(pairs[i]);
-        ptx::stmatrix(address, pairs);
-      });
-      ptx::fence_async_proxy();
-      ptx::sync_named(kFirstOwnBarrier + index_, kWarpgroup);
+    AL_DEVICE const KeyTile& key_tile() const { return shared_.key_tiles[state_.stage]; }
+
+    AL_DEVICE bool has_cap() const { return p_.inverse_cap > 0; }
+
+    // Of Q K. Under a scale of 0, a hidden key's -inf would become NaN, and scores vanish under
+    // 2^-90 too.
+    AL_DEVICE float score_scale(int r) const {
+      if constexpr (!kConvertsQueries) return item(0).score_scale;
+      const int exponent = shared_.query_exponents[query_stage()][tile_row(r)];
+      return fmaxf(item(0).score_scale * power_of_two(exponent), 0x1p-90f);
+    }
+
+    AL_DEVICE bool begin_item() {
+      for (int r = 0; r < 2; ++r) softmax_[r].row_max *= scale_log2(r);  // for `store_results`
+      const uint32_t lap = items_++ / Shared::kQueryStages;
+      query_barriers().full.wait(lap % 2);
+      if (uniform(item(0).tokens) == 0) return false;
+      for (int r = 0; r < 2; ++r)
+        scale_log2_[r] = (has_cap() ? p_.soft_cap : score_scale(r)) * kLog2E;
+      return true;
     }
 
     AL_DEVICE float scale_log2(int r) const { return scale_log2_[kConvertsQueries ? r : 0]; }
 
-    // Also for the values and queries that have been waited for.
+    // Also for the values that have been waited for.
     AL_DEVICE void fence_cp_async() const {
-      if (!Shared::kHasFp8 && p_.is_cp_async) [[unlikely]] {
+      if (!Shared::Keys::kIsWidened && !p_.keys.box_rows) [[unlikely]] {
         shared_.keys_barriers[state_.stage].full.wait(state_.parity);
         ptx::fence_async_proxy();
       }
@@ -219,7 +213,7 @@ struct Sm90Prefill {
       shared_.keys_barriers[state_.stage].full.wait(state_.parity);
       const Descriptor keys = shared_.keys[state_.stage].descriptor();
       // `uniform` keeps these descriptors from being hoisted into registers.
-      const Descriptor queries = shared_.queries[query_stage()][uniform(index_)].descriptor();
+      const Descriptor queries = shared_.queries[query_stage()][uniform(query_tile())].descriptor();
       ptx::wgmma_begin();
       AL_UNROLL
       for (int step = 0; step < kKeySteps; ++step) {
@@ -231,7 +225,8 @@ struct Sm90Prefill {
 
     template <int kBegin, int kEnd>
     AL_DEVICE void issue_pv(PipelineState<Shared::kStages> at) {
-      const Descriptor values = shared_.values[at.stage].descriptor();
+      Descriptor values = shared_.values[at.stage].descriptor();
+      values.low += first_column() / SmemTileSw128::kColumns * Shared::Values::kSubtileBytes >> 4;
       if constexpr (kBegin == 0) {
         ptx::pin(output_);
         ptx::wgmma_begin();
@@ -239,8 +234,8 @@ struct Sm90Prefill {
       AL_UNROLL
       for (int step = kBegin; step < kEnd; ++step) {
         AL_UNROLL
-        for (int piece = 0; piece < kValueDim / kPieceColumns; ++piece) {
-          using Pieces = Array<Array<Floats<kPieceColumns / 4>, kValueDim / kPieceColumns>, 2>;
+        for (int piece = 0; piece < kColumns / kPieceColumns; ++piece) {
+          using Pieces = Array<Array<Floats<kPieceColumns / 4>, kColumns / kPieceColumns>, 2>;
           auto& rows = reinterpret_cast<Pieces&>(output_);
           ptx::Accumulator<kPieceColumns> sums{rows[0][piece], rows[1][piece]};
           const uint32_t offset =
@@ -262,54 +257,53 @@ struct Sm90Prefill {
       holds_values_ = false;
     }
 
-    // Only the lane that releases a stage reads its metadata, which racecheck can follow.
-    static AL_DEVICE uint32_t read_metadata(const void* word) {
-      return uniform(lane_id() == 0 ? *static_cast<const int*>(word) : 0);
-    }
-
-    // A byte for each quarter of the tile.
-    AL_DEVICE uint32_t needs_mask() const {
-      return read_metadata(shared_.needs_mask[state_.stage]);
-    }
-
-    AL_DEVICE int first_key() const { return item(0).key_begin + (tiles_left_ - 1) * kKeys; }
-
-    AL_DEVICE void mask(Scores& scores, uint32_t quarters) const {
-      constexpr int kWarpKeys = Shared::kWarpKeys, kPerWord = kWarpKeys / 4;
+    AL_DEVICE void mask(Scores& scores) const {
+      constexpr int kPerBlock = kBlockRows / 4;
       const CtaTile now = tile(0);
-      const int first = first_key();
+      const int first = read_metadata(&key_tile().first_key);
       const Array<typename Mask::Range, 2> ranges{Mask::range(p_, now, tile_row(0)),
                                                   Mask::range(p_, now, tile_row(1))};
       AL_UNROLL
-      for (int word = 0; word < Shared::kProducerWarps; ++word) {
-        if (!(quarters >> 8 * word & 1)) continue;
-        const uint32_t valid = read_metadata(&shared_.valid[state_.stage][word]);
+      for (int block = 0; block < Shared::kBlocks; ++block) {
+        if (!(flags_ >> block & 1)) continue;
+        const uint32_t valid = read_metadata(&key_tile().valid[block]);
         AL_UNROLL
         for (int r = 0; r < 2; ++r) {
-          const uint32_t visible = valid & ranges[r].bits_from(first + word * kWarpKeys);
-          apply_mask<Layout, kPerWord>(scores[r], visible, word * kPerWord);
+          const uint32_t visible = valid & ranges[r].bits_from(first + block * kBlockRows);
+          apply_mask<Layout, kPerBlock>(scores[r], visible, block * kPerBlock);
         }
       }
     }
 
+    // Leaves tanh, which `scale_log2_` multiplies by the cap.
+    AL_DEVICE void cap(Scores& scores) const {
+      AL_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        const float inward = score_scale(r) * p_.inverse_cap;
+        AL_UNROLL
+        for (int i = 0; i < kKeys / 4; ++i) scores[r][i] = ptx::tanh(scores[r][i] * inward);
+      }
+    }
+
+    // And the queries, after their last use.
     AL_DEVICE void release_keys() {
       shared_.keys_barriers[state_.stage].empty.arrive_as_warp();
-      --tiles_left_;
-      ptx::mbarrier_arrive(shared_.queries_barriers[query_stage()][index_].empty.address(),
-                           tiles_left_ == 0);
+      ptx::mbarrier_arrive(query_barriers().empty.address(), flags_ & KeyTile::kIsLast);
     }
 
     AL_DEVICE void modify_and_mask(Scores& scores) {
       ptx::pin(scores);
-      if (ScoreMod::is_active(p_)) {
-        AL_UNROLL
-        for (int r = 0; r < 2; ++r) {
-          ScoreMod::template apply<Layout>(p_, tile(0), tile_row(r), first_key(),
-                                           scale_log2(r) * kLn2, scores[r]);
-        }
-      }
-      if (const uint32_t quarters = needs_mask()) mask(scores, quarters);
+      if (has_cap()) cap(scores);
+      if (flags_ & KeyTile::kNeedsMask) mask(scores);
       release_keys();
+    }
+
+    // The bet is lost from the start while a row has seen no key.
+    AL_DEVICE bool may_speculate() const {
+      const auto fails = [&](int r) {
+        return SpeculativeSoftmax<1>{softmax_[r].row_max * scale_log2(r)}.fails();
+      };
+      return !ballot(fails(0) | fails(1));
     }
 
     // Leaves the scores as they are, in case it fails. A step's P may be replaced once its P V is
@@ -319,7 +313,6 @@ struct Sm90Prefill {
       Array<SpeculativeSoftmax<kKeys / 4>, 2> rows{
           {{softmax_[0].row_max * scale_log2(0)}, {softmax_[1].row_max * scale_log2(1)}}};
       const auto fails = [&] { return ballot(rows[0].fails() | rows[1].fails()); };
-      release_keys();
       AL_UNROLL
       for (int step = 0; step < kValueSteps; ++step) {
         if (step == kEarlySteps) {
@@ -360,14 +353,14 @@ struct Sm90Prefill {
       Floats<2> lse, factors;
       AL_UNROLL
       for (int r = 0; r < 2; ++r) {
-        const auto result =
-            softmax_[r].finish(kConvertsQueries ? kLn2 : scales.score_scale, scales.value_scale);
+        const auto result = softmax_[r].finish(kLn2, scales.value_scale);
         lse[r] = result.lse, factors[r] = result.factor;
       }
       if (ballot(place.lse || place.sink)) {
         const Floats<2> pair = shuffle(lse, lane_id() % 8 * 4);
         const float mine = lane_id() & 8 ? pair[1] : pair[0];
-        if (exists && place.lse && lane_id() < Layout::kRows) *place.lse = mine;
+        if (exists && place.lse && lane_id() < Layout::kRows && first_column() == 0)
+          *place.lse = mine;
         const float share = exists ? share_beside_sink(place.sink, 0, mine) : 0;
         factors =
             factors * Floats<2>{shuffle(share, Layout::row(0)), shuffle(share, Layout::row(1))};
@@ -376,22 +369,23 @@ struct Sm90Prefill {
       const SmemTileSw128& subtile = shared_.results[index_];
       const int chunk = lane_id() % 8,
                 rows_left = done.rows - my_row + lane_id() % 16 - lane_id() / 8;
+      const int columns_left = p_.output.width - first_column() - chunk * 8;
       const bool is_fp8 = Format::has_fp8_output(p_, done);
       Array<char*, 4> to;
       AL_UNROLL
       for (int i = 0; i < 4; ++i) {
         to[i] = shuffle(static_cast<char*>(place.values), i * 4 + lane_id() / 8) +
-                chunk * (is_fp8 ? 8 : 16);
+                (first_column() + chunk * 8) * (is_fp8 ? 1 : 2);
       }
       AL_UNROLL
-      for (int column = 0; column < kValueDim; column += SmemTileSw128::kColumns) {
+      for (int column = 0; column < kColumns; column += SmemTileSw128::kColumns) {
         AL_UNROLL
-        for (int step = 0; step < 4; ++step) {
+        for (int step = 0; step < 4 && column + step * 16 < kColumns; ++step) {
           ptx::stmatrix(ptx::shared_address(&subtile) + SmemTileSw128::ldmatrix_offset(step),
                         to_operand<X>(output_, column / 16 + step));
         }
         sync_wave();
-        constexpr int kAtOnce = kPieceColumns < kValueDim ? 1 : 4;  // as registers allow
+        constexpr int kAtOnce = kPieceColumns < kColumns ? 1 : 4;  // as registers allow
         AL_UNROLL
         for (int first = 0; first < 4; first += kAtOnce) {
           Array<Packed<X, 8>, kAtOnce> runs;
@@ -404,7 +398,7 @@ struct Sm90Prefill {
           sync_wave();
           AL_UNROLL
           for (int i = 0; i < kAtOnce; ++i) {
-            if ((first + i) * 4 >= rows_left) continue;
+            if ((first + i) * 4 >= rows_left || column >= columns_left) continue;
             if (is_fp8) {
               store(reinterpret_cast<fp8*>(to[first + i]) + column,
                     quantize_output(p_.output, widen(runs[i]), kNativeE4M3));
@@ -421,24 +415,27 @@ struct Sm90Prefill {
     Shared& shared_;
     const int index_;
     uint32_t items_ = 0;
-    int tiles_left_;
+    uint32_t flags_;           // of the latest KeyTile
     bool has_output_ = false;  // else the next product overwrites `output_`
     bool holds_values_ = false;
     Floats<2> scale_log2_{1, 1};  // the second is only for converted queries
     PipelineState<Shared::kStages> state_;
     Array<Softmax, 2> softmax_;
     Array<Array<uint32_t, 4>, kValueSteps> probs_;
-    ptx::Accumulator<kValueDim> output_{};
+    ptx::Accumulator<kColumns> output_{};
   };
 
   static AL_DEVICE void run(const Params& p, Shared& shared) {
-    if (threadIdx.x < Shared::kProducerWarps) shared.init_barriers();
-    if (threadIdx.x < 2 && p.box_rows) ptx::prefetch_tensor_map(threadIdx.x ? p.v_map : p.k_map);
+    if (threadIdx.x < 4) shared.init_barriers();
+    if (threadIdx.x < 3) {
+      const RowSource& source = threadIdx.x == 0 ? p.queries : threadIdx.x == 1 ? p.keys : p.values;
+      if (source.box_rows) ptx::prefetch_tensor_map(source.map);
+    }
     sync_block();
     const int role = uniform(threadIdx.x / kWarpgroup);
     if (role == Shared::kConsumers) {
       ptx::release_registers<kProducerRegisters>();
-      Producer(p, shared).run();
+      Sm90PrefillProducer<Policy, Shared>(p, shared).run();
     } else if (Shared::kHasFp8 && role > Shared::kConsumers) {
       ptx::release_registers<kConverterRegisters>();
       if constexpr (Shared::kHasFp8) Sm90PrefillConverter(shared).run();
@@ -448,5 +445,8 @@ struct Sm90Prefill {
     }
   }
 };
+
+template <class Policy>
+using Sm90Prefill = Sm90PrefillOfWidth<Policy, AL_KEY_DIM, AL_VALUE_DIM>;
 
 }  // namespace aiter_like

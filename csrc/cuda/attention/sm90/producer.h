@@ -1,8 +1,13 @@
-// The producer warpgroup of Hopper's prefill.
+// The producer warpgroup of Hopper's prefill. One warp's chain of instructions would take longer
+// than a tile's products, so each of its four has a job of its own:
 //
-// Each of its warps brings a quarter of a tile's rows. If they all exist and lie in long enough
-// runs, TMA takes them. Otherwise the warp gathers them with cp.async, which serves small pages and
-// odd groups, and writes zeros where unused cache might hold NaN.
+//   schedule  finds the next work item, and loads its queries
+//   locate    walks through the item's tiles of keys, and looks up their pages
+//   load      the keys of each located tile
+//   load      its values
+//
+// TMA takes a block of 32 rows if they lie in long enough runs, and all or none of them exist. Any
+// other block is gathered with cp.async, which writes zeros where unused cache might hold NaN.
 #pragma once
 
 #include "attention/sm90/shared.h"
@@ -10,236 +15,270 @@
 
 namespace aiter_like {
 
-template <class Policy>
+template <class Policy, class Shared>
 class Sm90PrefillProducer {
  public:
   AL_USE_POLICY(Policy);
-  using Shared = Sm90PrefillShared<Policy>;
-  static constexpr int kNamedBarrier = 1;
 
   AL_DEVICE Sm90PrefillProducer(const Sm90PrefillParams& p, Shared& shared)
       : p_(p), shared_(shared) {}
 
-  // A tile's keys go with the values of the tile before, as the consumers use them.
   AL_DEVICE void run() {
-    // It starts a lap early, which finds every stage free.
-    PipelineState<Shared::kStages> state{.parity = 1}, previous = state;
-    TileRows keys, values;
-    find_item(blockIdx.x);
-    for (begin_item(); tiles_left_ > 0 || values.kv_head >= 0; previous = state, state.advance()) {
-      keys = tiles_left_ > 0 ? load_keys(state) : TileRows{};
-      if (values.kv_head >= 0) {
-        auto& barriers = shared_.values_barriers[previous.stage];
-        await(barriers.empty, previous.parity);
-        load(shared_.values[previous.stage], barriers, p_.v, p_.v_map, values);
-      }
-      values = keys;
-      if (tiles_left_ == 0) continue;
-      if (Shared::kQueryStages == 1 && owes_queries_) load_queries();
-      if (--tiles_left_ <= 1 && found_ == items_) find_item(next_);
-      if (tiles_left_ == 0) begin_item();
-      sync_wave();
+    const int warp = uniform(wave_id() % 4);
+    if (warp == 0) {
+      schedule();
+    } else if (warp == 1) {
+      locate();
+    } else if (warp == 2) {
+      load<true>(shared_.keys, shared_.keys_barriers, p_.k, p_.keys);
+    } else {
+      load<false>(shared_.values, shared_.values_barriers, p_.v, p_.values);
     }
-    if (Shared::kQueryStages == 1 && owes_queries_) load_queries();
-    finish_gather<0>();
-    if constexpr (Shared::kHasFp8) stop_converter(previous);
   }
 
  private:
-  static constexpr int kWarpKeys = Shared::kWarpKeys, kLanesPerRow = 8;
-  static constexpr int kRowsPerPass = kWaveSize / kLanesPerRow;
+  using LocatedTile = typename Shared::LocatedTile;
+  using Queries = typename Shared::Queries;
+  static constexpr int kKeys = Shared::kKeys, kBlocks = Shared::kBlocks;
 
-  // Of a tile's keys or values. A lane has the place of one.
-  struct TileRows {
-    RowIndex place;
-    int kv_head = -1;  // if there is no tile
-  };
+  // A ring's producer starts a lap early, which finds every stage free.
+  template <int kStages>
+  static AL_DEVICE PipelineState<kStages> first_lap() {
+    return {.parity = 1};
+  }
 
-  AL_DEVICE int my_key() const { return warp_ * kWarpKeys + lane_id() % kWarpKeys; }
-  AL_DEVICE int my_query() const { return warp_ * kWaveSize + lane_id(); }
-  static AL_DEVICE int part() { return lane_id() % kLanesPerRow; }
+  // A block whose first item is empty has no others.
+  AL_DEVICE void schedule() {
+    auto at = first_lap<Shared::kQueryStages>();
+    PipelineState<Shared::kItems> slot;
+    for (int next = blockIdx.x, count = 0;; ++count, slot.advance(), at.advance()) {
+      if (lane_id() == 0) shared_.items[slot.stage] = find_item(next);
+      shared_.item_found.arrive_as_warp();
+      const CtaTile tile = CtaTile::of(p_, shared_.items[slot.stage], 1);
+      AL_NO_UNROLL
+      for (int i = 0; i < Shared::kQueryTiles; ++i) load_queries(tile, i, at);
+      if (uniform(tile.tokens) == 0) return;
+      if (next != kDynamic) next = uniform(tile.next);
+      shared_.item_wanted.wait(count % 2);
+    }
+  }
 
-  AL_DEVICE CtaTile tile() const { return CtaTile::of(p_, shared_.found[items_ % 2], 1); }
+  AL_DEVICE ScaledItem find_item(int index) const {
+    if (index == kDynamic) {
+      index = take_dynamic_item(p_);
+      const int later = index + gridDim.x;  // is taken about an item from now
+      if (index >= 0 && later < p_.schedule.summary->work_tiles)
+        ptx::prefetch_to_l2(p_.schedule.items + later);
+    }
+    const WorkItem item = index < 0 ? WorkItem{} : p_.schedule.items[index];
+    return {item, p_.score_scale.of(item.head_set), p_.value_scale.of(item.head_set)};
+  }
 
-  // A tile ahead of its use, since this is a chain of slow loads.
-  AL_DEVICE void find_item(int index) {
-    if (my_query() == 0) {
-      if (index == kDynamic) {
-        index = take_dynamic_item(p_);
-        const int later = index + gridDim.x;  // is taken about an item from now
-        if (index >= 0 && later < p_.schedule.summary->work_tiles) {
-          ptx::prefetch_to_l2(p_.schedule.items + later);
+  AL_DEVICE void load_queries(const CtaTile& tile, int index,
+                              PipelineState<Shared::kQueryStages> at) {
+    Queries& queries = shared_.queries[at.stage][index];
+    TileBarriers& barriers = shared_.queries_barriers[at.stage][index];
+    Barrier& landed = Shared::kConvertsQueries ? barriers.landed : barriers.full;
+    const int first = index * Queries::kRows, rows = uniform(tile.rows);
+    if (Shared::kQueryStages == 1) prefetch_queries(tile, first);
+    barriers.empty.wait(at.parity);
+    bool has_gathered = false;
+    AL_NO_UNROLL
+    for (int row = 0; row < Queries::kRows && rows > 0; row += kBlockRows) {
+      const int left = rows - first - row;
+      if (!p_.queries.box_rows || (left > 0 && left < kBlockRows)) {
+        gather(queries, row, p_.queries, tile.query_address(p_, first + row + lane_id()));
+        has_gathered = true;
+        continue;
+      }
+      const auto [token, head] = tile.query(p_, first + row);
+      if (ptx::elect_one()) {
+        ptx::mbarrier_expect(landed.address(), sizeof queries / Queries::kRows * kBlockRows);
+        AL_UNROLL
+        for (int subtile = 0; subtile < Queries::kSubtiles; ++subtile) {
+          ptx::tma_load(queries.landing(row) + subtile * Queries::kSubtileBytes, p_.queries.map,
+                        landed.address(), subtile * SmemTileSw128::kColumns, head,
+                        left > 0 ? tile.first_token + token : p_.requests.tokens);
         }
       }
-      const WorkItem item = index < 0 ? WorkItem{} : p_.schedule.items[index];
-      shared_.found[found_ % 2] = {item, p_.score_scale.of(item.head_set),
-                                   p_.value_scale.of(item.head_set)};
     }
-    ++found_;
+    if (has_gathered) finish_gather();
+    landed.arrive_as_warp();
   }
 
-  // A block whose first item is empty has no others. Queries that have no second stage to go to
-  // wait until the item's first keys are on their way.
-  AL_DEVICE void begin_item() {
-    finish_gather<0>();
-    ptx::sync_named<kNamedBarrier, kWarpgroup>();
-    const CtaTile now = tile();
-    owes_queries_ = true;
-    if constexpr (Shared::kQueryStages > 1) load_queries();
-    if (uniform(now.rows) <= 0) return;
-    const char* const query = owes_queries_ ? now.query_address(p_, my_query()) : nullptr;
-    AL_UNROLL
-    for (int i = 0; query && i < Shared::Queries::kSubtiles; ++i)
-      ptx::prefetch_to_l2(query + i * 128);
-    if (next_ != kDynamic) next_ = uniform(now.next);
-    tiles_left_ = uniform(Shared::key_tiles(now)), kv_head_ = now.kv_head();
-    key_ = now.key_begin + (tiles_left_ - 1) * Shared::kKeys;
-    unmasked_ = Mask::common_range(p_, now, 0, now.rows - 1);
-    source_ = Keys(p_, now, now.keys);
-    entry_ = source_.look_up(p_, key_ + my_key());
-  }
-
-  AL_DEVICE TileRows load_keys(PipelineState<Shared::kStages> at) {
-    const RowIndex place = Keys::place(p_, key_ + my_key(), entry_);
-    const uint32_t valid = ballot(bool(place));
-    const TileRows rows{place, kv_head_};
-    const int first = key_ + warp_ * kWarpKeys;
-    key_ -= Shared::kKeys;
-    if (tiles_left_ > 1) entry_ = source_.look_up(p_, key_ + my_key());
-    auto& barriers = shared_.keys_barriers[at.stage];
-    await(barriers.empty, at.parity);
-    if (lane_id() == 0) {
-      shared_.valid[at.stage][warp_] = valid;
-      shared_.needs_mask[at.stage][warp_] = ~valid || !unmasked_.holds_all(first, kWarpKeys);
-    }
-    load(shared_.keys[at.stage], barriers, p_.k, p_.k_map, rows);
-    return rows;
-  }
-
-  // Two warps serve each consumer.
-  AL_DEVICE void load_queries() {
-    const int consumer = warp_ / 2, stage = items_ % Shared::kQueryStages;
-    const CtaTile now = tile();
-    auto& queries = shared_.queries[stage][consumer];
-    Barrier& full = shared_.queries_barriers[stage][consumer].full;
-    const bool uses_tma = p_.has_q_map && uniform(now.rows) >= (warp_ + 1) * kWaveSize;
-    const CtaTile::Query first = now.query(p_, warp_ * kWaveSize);
-    const int token = now.first_token + first.token;
-    const char* const query = uses_tma ? nullptr : now.query_address(p_, my_query());
-    sync_wave();
-    await(shared_.queries_barriers[stage][consumer].empty, ~(items_ / Shared::kQueryStages) & 1);
-    if (my_query() % SmemTileSw128::kRows == 0) {
-      shared_.items[consumer][items_ % Shared::kItems] = shared_.found[items_ % 2];
-    }
-    if (!uses_tma) {
-      gather<kWaveSize>(queries, warp_ % 2, full, query);
-    } else if (ptx::elect_one()) {
-      ptx::mbarrier_arrive_expecting(full.address(), sizeof queries / 2);
+  // With one stage, their load cannot start until the item before has done with its own.
+  AL_DEVICE void prefetch_queries(const CtaTile& tile, int first) const {
+    AL_NO_UNROLL
+    for (int row = first; row < first + Queries::kRows; row += kBlockRows) {
+      const char* const query = tile.query_address(p_, row + lane_id());
       AL_UNROLL
-      for (int subtile = 0; subtile < Shared::Queries::kSubtiles; ++subtile) {
-        ptx::tma_load(queries.landing(warp_ % 2 * kWaveSize) + subtile * SmemTileSw128::kBytes,
-                      p_.q_map, full.address(), subtile * SmemTileSw128::kColumns, first.head,
-                      token);
+      for (int i = 0; i < Queries::kSubtiles; ++i) {
+        if (query && i * 8 < p_.queries.chunks) ptx::prefetch_to_l2(query + i * 128);
       }
     }
-    ++items_, owes_queries_ = false;
   }
 
-  AL_DEVICE void stop_converter(PipelineState<Shared::kStages> at) {
-    (Shared::Keys::kIsWidened ? shared_.keys_barriers : shared_.values_barriers)[at.stage]
-        .empty.wait(at.parity);
-    if (lane_id() == 0) shared_.is_end[at.stage][warp_] = true;
-    shared_.first_landed(at.stage, warp_).arrive_as_warp();
+  // An item with no keys still has one tile, all hidden.
+  AL_DEVICE void locate() {
+    // Finding an item takes a chain of slow loads. Any sooner, a block might take one that another
+    // would be free for first.
+    constexpr int kTilesToFindItem = 5 - Shared::kStages;
+    auto at = first_lap<Shared::kLocatedTiles>();
+    PipelineState<Shared::kItems> slot;
+    for (int count = 0;; ++count, slot.advance()) {
+      shared_.item_found.wait(count % 2);
+      const CtaTile tile = CtaTile::of(p_, shared_.items[slot.stage], 1);
+      if (uniform(tile.tokens) == 0) break;
+      const Keys source(p_, tile, tile.keys);
+      const auto unmasked = Mask::common_range(p_, tile, 0, tile.rows - 1);
+      const int tiles = uniform(max(ceil_div(tile.key_end - tile.key_begin, kKeys), 1));
+      for (int left = tiles; left > 0; --left, at.advance()) {
+        const int first = tile.key_begin + (left - 1) * kKeys;
+        LocatedTile& located = shared_.located[at.stage];
+        KeyTile keys = find_places(source, first, located, at);
+        keys.flags = ballot(lane_id() < kBlocks &&
+                            !unmasked.holds_all(first + lane_id() * kBlockRows, kBlockRows)) |
+                     keys.flags | (ScoreMod::is_active(p_) ? KeyTile::kIsModified : 0) |
+                     (left == 1 ? KeyTile::kIsLast : 0) |
+                     (left == min(tiles, kTilesToFindItem) ? KeyTile::kWantsItem : 0);
+        if (lane_id() == 0) static_cast<KeyTile&>(located) = keys, located.kv_head = tile.kv_head();
+        ptx::mbarrier_arrive(shared_.located_barriers[at.stage].full.address());
+      }
+    }
+    shared_.located_barriers[at.stage].empty.wait(at.parity);
+    if (lane_id() == 0) shared_.located[at.stage].flags = KeyTile::kIsEnd;
+    ptx::mbarrier_arrive(shared_.located_barriers[at.stage].full.address());
   }
 
-  AL_DEVICE void await(const Barrier& barrier, uint32_t parity) {
-    if (pending_ && !uniform(barrier.test(parity))) finish_gather<0>();
-    barrier.wait(parity);
+  // If the first and last key of each box exist, all do, and one lookup for each lane is enough.
+  AL_DEVICE KeyTile find_places(const Keys& source, int first, LocatedTile& located,
+                                PipelineState<Shared::kLocatedTiles> at) const {
+    const Barrier& empty = shared_.located_barriers[at.stage].empty;
+    KeyTile keys{0, first, {~0u, ~0u, ~0u, ~0u}};
+    if (const int box_rows = p_.keys.box_rows) {
+      const int row = min((lane_id() + 1) / 2 * box_rows - lane_id() % 2, kKeys - 1);
+      const RowIndex place = Keys::place(p_, first + row, source.look_up(p_, first + row));
+      if (!ballot(!place)) {
+        empty.wait(at.parity);
+        if (row % 2 == 0) located.places[row] = place;
+        return keys;
+      }
+    }
+    Array<PendingIndex, kBlocks> entries;
+    AL_UNROLL
+    for (int i = 0; i < kBlocks; ++i)
+      entries[i] = source.look_up(p_, first + i * kBlockRows + lane_id());
+    empty.wait(at.parity);
+    AL_UNROLL
+    for (int i = 0; i < kBlocks; ++i) {
+      const int row = i * kBlockRows + lane_id();
+      const RowIndex place = located.places[row] = Keys::place(p_, first + row, entries[i]);
+      keys.valid[i] = ballot(bool(place));
+      keys.flags |= uint32_t{keys.valid[i] != ~0u} << i;
+    }
+    return keys;
   }
 
+  template <bool kIsKeys, class Tile>
+  AL_DEVICE void load(Tile* tiles, TileBarriers* all_barriers, const Strided<3>& cache,
+                      const RowSource& source) {
+    PipelineState<Shared::kLocatedTiles> from;
+    for (auto at = first_lap<Shared::kStages>();; at.advance(), from.advance()) {
+      TileBarriers& barriers = all_barriers[at.stage];
+      Barrier& landed = Tile::kIsWidened ? barriers.landed : barriers.full;
+      const LocatedTile& located = shared_.located[from.stage];
+      shared_.located_barriers[from.stage].full.wait(from.parity);
+      const KeyTile keys = located;
+      const bool is_end = uniform(keys.flags & KeyTile::kIsEnd);
+      if (is_end && !Tile::kIsWidened) return;
+      const uint32_t valid = located.valid[lane_id() % kBlocks];
+      const uint32_t gathered =
+          ballot(lane_id() < kBlocks && (!source.box_rows || (valid && ~valid)));
+      barriers.empty.wait(at.parity);
+      if (kIsKeys && lane_id() == 0) shared_.key_tiles[at.stage] = keys;
+      if (Shared::kHasFp8Queries && !kIsKeys && lane_id() == 0)
+        shared_.value_flags[at.stage] = keys.flags;
+      if (is_end) return landed.arrive_as_warp();
+
+      if (source.box_rows) copy_boxes(tiles[at.stage], source, located, gathered, landed);
+      if (gathered) {
+        const char* const head = cache.at(0, 0, located.kv_head);
+        AL_NO_UNROLL
+        for (int block = 0; block < kBlocks; ++block) {
+          if (!(gathered >> block & 1)) continue;
+          const RowIndex place = located.places[block * kBlockRows + lane_id()];
+          const int64_t offset = cache.at(place.outer, place.inner, 0) - cache.data;
+          gather(tiles[at.stage], block * kBlockRows, source, place ? head + offset : nullptr);
+        }
+        // Without TMA this warp has no time to wait, so the consumers fence.
+        Tile::kIsWidened || !source.box_rows ? ptx::hold_for_copies(landed.address())
+                                             : finish_gather();
+      }
+      landed.arrive_as_warp();
+      ptx::mbarrier_arrive(shared_.located_barriers[from.stage].empty.address());
+      ptx::mbarrier_arrive(shared_.item_wanted.address(),
+                           kIsKeys && lane_id() == 0 && keys.flags & KeyTile::kWantsItem);
+    }
+  }
+
+  // A box whose keys do not exist lies outside the tensor, and arrives as zeros.
   template <class Tile>
-  AL_DEVICE void load(Tile& tile, auto& barriers, const Strided<3>& cache,
-                      const ptx::TensorMap& map, const TileRows& rows) {
-    const auto [place, kv_head] = rows;
-    Barrier& landed = Tile::kIsWidened ? barriers.landed[warp_] : barriers.full;
-    if (ballot(!place) || !p_.box_rows)
-      return gather<kWarpKeys>(tile, warp_, landed, place.in(cache, kv_head));
-    const uint32_t barrier = landed.address();
+  static AL_DEVICE void copy_boxes(Tile& tile, const RowSource& source, const LocatedTile& located,
+                                   uint32_t gathered, Barrier& landed) {
+    constexpr int kBlockBytes = Tile::kLoadedSubtiles * kBlockRows * Tile::kRowBytes;
+    if (!ptx::elect_one()) return;
+    const int kv_head = located.kv_head;
+    ptx::mbarrier_expect(landed.address(), (kBlocks - count_lanes(gathered)) * kBlockBytes);
     AL_NO_UNROLL
-    for (int row = 0; row < kWarpKeys; row += p_.box_rows) {
-      const RowIndex run = shuffle(place, row);
-      const uint32_t to = tile.landing(warp_ * kWarpKeys + row);
-      if (ptx::elect_one()) {
-        if (row == 0)
-          ptx::mbarrier_arrive_expecting(barrier,
-                                         Tile::kLoadedSubtiles * kWarpKeys * Tile::kRowBytes);
+    for (int row = 0; row < kBlockRows; row += source.box_rows) {
+      Array<RowIndex, kBlocks> places;  // all first: loads would queue behind copies
+      AL_UNROLL
+      for (int i = 0; i < kBlocks; ++i) places[i] = located.places[i * kBlockRows + row];
+      AL_UNROLL
+      for (int i = 0; i < kBlocks; ++i) {
+        if (gathered >> i & 1) continue;
         AL_UNROLL
         for (int subtile = 0; subtile < Tile::kLoadedSubtiles; ++subtile) {
-          ptx::tma_load(to + subtile * Tile::kSubtileBytes, map, barrier,
-                        subtile * SmemTileSw128::kColumns, run.inner, kv_head, run.outer);
+          ptx::tma_load(tile.landing(i * kBlockRows + row) + subtile * Tile::kSubtileBytes,
+                        source.map, landed.address(), subtile * SmemTileSw128::kColumns,
+                        places[i].inner, kv_head, places[i].outer);
         }
       }
-      sync_wave();
     }
-    finish_gather<0>();
   }
 
-  // Fills the `share`-th kRows rows. Lane l brings the address of the l-th, or null for zeros.
-  template <int kRows, class Tile>
-  AL_DEVICE void gather(Tile& tile, int share, Barrier& barrier, const char* address) {
-    constexpr int kAtOnce =
-        Shared::kHasFp8 ? 2 : kRows / kRowsPerPass;  // passes, as registers allow
-    constexpr int kChunks = Tile::kStoredBytes / 16;
-    AL_NO_UNROLL
-    for (int first = 0; first < kRows; first += kAtOnce * kRowsPerPass) {
-      const int my_row = first + lane_id() / kLanesPerRow;
-      const uint32_t valid = ballot(address != nullptr) >> my_row;
-      Array<const char*, kAtOnce> from;  // all first, since shuffles would queue behind copies
+  // Fills a block from row `first` on. Lane l brings the address of the l-th, or null for zeros.
+  template <class Tile>
+  static AL_DEVICE void gather(Tile& tile, int first, const RowSource& source,
+                               const char* address) {
+    constexpr int kLanesPerRow = 8, kAtOnce = kWaveSize / kLanesPerRow;
+    const int my_row = lane_id() / kLanesPerRow, part = lane_id() % kLanesPerRow;
+    const uint32_t valid = ballot(address != nullptr) >> my_row;
+    Array<const char*, kBlockRows / kAtOnce> from;  // all first: shuffles would queue behind copies
+    AL_UNROLL
+    for (int row = 0; row < kBlockRows; row += kAtOnce)
+      from[row / kAtOnce] = shuffle(address, my_row + row) + part * 16;
+    const uint32_t corner = tile.landing(first) + SmemTileSw128::offset(my_row, part);
+    AL_UNROLL
+    for (int subtile = 0; subtile < Tile::kLoadedSubtiles; ++subtile) {
+      const uint32_t exists = subtile * kLanesPerRow + part < source.chunks ? valid : 0;
       AL_UNROLL
-      for (int pass = 0; pass < kAtOnce; ++pass)
-        from[pass] = shuffle(address, my_row + pass * kRowsPerPass) + part() * 16;
-      const uint32_t corner = tile.landing(share * kRows) + SmemTileSw128::offset(my_row, part());
-      AL_UNROLL
-      for (int row = 0; row < kAtOnce * kRowsPerPass; row += kRowsPerPass) {
-        const uint32_t to = (corner ^ row % 8 * 16) + row * Tile::kRowBytes;
-        AL_UNROLL
-        for (int chunk = 0; chunk < kChunks; chunk += kLanesPerRow) {
-          if (chunk + kLanesPerRow > kChunks && chunk + part() >= kChunks) continue;
-          ptx::copy_16_async(to + chunk / 8 * Tile::kSubtileBytes,
-                             from[row / kRowsPerPass] + chunk * 16, valid >> row & 1);
-        }
+      for (int row = 0; row < kBlockRows; row += kAtOnce) {
+        ptx::copy_16_async(
+            (corner ^ row % 8 * 16) + row * Tile::kRowBytes + subtile * Tile::kSubtileBytes,
+            from[row / kAtOnce] + subtile * Tile::kRowBytes, exists >> row & 1);
       }
     }
-    if (Tile::kIsWidened || (!Shared::kHasFp8 && p_.is_cp_async)) {  // its reader fences
-      if (Tile::kIsWidened) finish_gather<0>();  // so that `barrier` stands for these copies alone
-      ptx::hold_for_copies(barrier.address());
-      return barrier.arrive_as_warp();
-    }
+  }
+
+  static AL_DEVICE void finish_gather() {
     ptx::commit_copies();
-    finish_gather<1>();
-    pending_ = &barrier;
-  }
-
-  template <int kLater>
-  AL_DEVICE void finish_gather() {
-    if (!pending_) return;
-    ptx::wait_for_copies<kLater>();
+    ptx::wait_for_copies<0>();
     ptx::fence_async_proxy();
-    pending_->arrive_as_warp();
-    pending_ = nullptr;
   }
 
   const Sm90PrefillParams& p_;
   Shared& shared_;
-  const int warp_ = uniform(wave_id() % Shared::kProducerWarps);
-  int next_ = -1;
-  uint32_t found_ = 0, items_ = 0;  // how many items have been found, and passed to the consumers
-  int tiles_left_ = 0, key_ = 0, kv_head_ = 0;
-  bool owes_queries_;
-  typename Mask::Range unmasked_{};
-  Keys source_;
-  PendingIndex entry_;          // of this lane's key in the next tile
-  Barrier* pending_ = nullptr;  // of a gather, which is finished after the next or before a wait
 };
 
 }  // namespace aiter_like

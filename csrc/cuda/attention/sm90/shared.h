@@ -9,22 +9,25 @@
 
 namespace aiter_like {
 
-struct Sm90PrefillParams : AttentionParams {
+// How the rows of queries, keys or values reach shared memory.
+struct RowSource {
+  ptx::TensorMap map;
   int box_rows;  // that one copy takes; 0 if TMA cannot be used
-  ptx::TensorMap k_map, v_map;
-  bool is_cp_async;  // 16-bit rows without TMA: consumers fence, so the producer need not wait
-  bool has_q_map;
-  ptx::TensorMap q_map;  // a box is a producer warp's 32 rows
+  int chunks;    // of 16 bytes in a row. The rest of a tile's row is zeros
+};
+
+struct Sm90PrefillParams : AttentionParams {
+  RowSource queries, keys, values;
+  float inverse_cap;
 };
 
 // An operand of wgmma, as subtiles of 128 bytes a row, one after another. If it is Stored in fewer
 // bytes, it lands in the last subtiles and is widened in place.
-template <int kRows, int kColumns, class Stored, class Operand>
+template <int kRowsOfTile, int kColumns, class Stored, class Operand>
 struct alignas(1024) OperandTile {
-  static constexpr int kRowBytes = SmemTileSw128::kRowBytes;
-  static constexpr int kStoredBytes = kColumns * sizeof(Stored);  // of a row
+  static constexpr int kRows = kRowsOfTile, kRowBytes = SmemTileSw128::kRowBytes;
   static constexpr int kSubtiles = ceil_div(kColumns * int(sizeof(Operand)), kRowBytes);
-  static constexpr int kLoadedSubtiles = ceil_div(kStoredBytes, kRowBytes);
+  static constexpr int kLoadedSubtiles = ceil_div(kColumns * int(sizeof(Stored)), kRowBytes);
   static constexpr bool kIsWidened = sizeof(Stored) < sizeof(Operand);
   static constexpr uint32_t kSubtileBytes = kRows * kRowBytes;
   static constexpr uint32_t kLandingOffset = (kSubtiles - kLoadedSubtiles) * kSubtileBytes;
@@ -47,6 +50,34 @@ struct ScaledItem : WorkItem {
   float score_scale, value_scale;
 };
 
+// A tile's rows go in blocks of 32, which is a row for each lane and a bit for each in a word.
+constexpr int kBlockRows = kWaveSize;
+
+// What the consumers are told of a tile of keys.
+struct alignas(8) KeyTile {
+  enum : uint32_t {
+    kNeedsMask = 0xF,      // a bit for each block
+    kIsModified = 1 << 4,  // by a soft cap or a bias
+    kIsLast = 1 << 5,      // of its item
+    kWantsItem = 1 << 6,   // once it is on its way, it is time to find the next item
+    kIsEnd = 1 << 7,       // there is no tile
+  };
+
+  uint32_t flags;
+  int first_key;
+  uint32_t valid[4];  // a bit for each key that exists
+};
+
+// Only the lane that releases a stage reads its metadata, which racecheck can follow.
+AL_DEVICE uint32_t read_metadata(const void* word) {
+  return uniform(lane_id() == 0 ? *static_cast<const int*>(word) : 0);
+}
+
+// A tile that the converter works on has landed before it is full.
+struct TileBarriers : StageBarriers {
+  Barrier landed;
+};
+
 // The converter widens fp8 tiles. One instruction widens two values to fp16, where bf16 would take
 // four:
 //
@@ -57,7 +88,7 @@ struct ScaledItem : WorkItem {
 //
 // P V in fp8 would round P to 4 bits, lose what is below 2^-18 of the maximum, and sum a long
 // context in Hopper's short fp8 accumulator.
-template <class Policy>
+template <class Policy, int kKeyWidth, int kValueWidth>
 struct Sm90PrefillShared {
   using X = typename Policy::Element;
   static constexpr bool kHasFp8 = Policy::Format::kHasFp8;
@@ -65,64 +96,66 @@ struct Sm90PrefillShared {
   using Stored = std::conditional_t<kHasFp8, fp8, X>;
   using PvElement = std::conditional_t<kHasFp8, fp16, X>;
   using QkElement = std::conditional_t<kHasFp8Queries, fp8, PvElement>;
+  static constexpr bool kConvertsQueries =
+      std::is_same_v<X, bf16> && std::is_same_v<QkElement, fp16>;
 
-  static constexpr int kKeyDim = AL_KEY_DIM, kValueDim = AL_VALUE_DIM;
-  static constexpr int kKeys = kValueDim > 128 ? 64 : 128, kItems = 4;
-  static constexpr int kConsumers = 2, kProducerWarps = 4, kWarpKeys = kKeys / kProducerWarps;
-  using Queries = OperandTile<SmemTileSw128::kRows, kKeyDim, QkElement, QkElement>;
-  using Keys = OperandTile<kKeys, kKeyDim, Stored, QkElement>;
-  using Values = OperandTile<kKeys, kValueDim, Stored, PvElement>;
+  // A consumer has registers for 256 columns. With more, the two share their rows.
+  static constexpr int kConsumers = 2, kQueryTiles = kValueWidth > 256 ? 1 : kConsumers;
+  static constexpr int kKeys = kValueWidth > 256 ? 32 : kValueWidth > 128 ? 64 : 128;
+  static constexpr int kBlocks = kKeys / kBlockRows;
+  using Queries = OperandTile<SmemTileSw128::kRows, kKeyWidth, QkElement, QkElement>;
+  using Keys = OperandTile<kKeys, kKeyWidth, Stored, QkElement>;
+  using Values = OperandTile<kKeys, kValueWidth, Stored, PvElement>;
 
-  // A third stage hides the wait for widening, where it fits.
-  static constexpr int kQueryStages = sizeof(Queries) > 16384 ? 1 : 2;
-  static constexpr int kBytesForStages =
-      kMaxSharedBytes - 2048 -
-      kConsumers * (kQueryStages * sizeof(Queries) + sizeof(SmemTileSw128));
-  static constexpr int kStages =
-      kHasFp8 && 3 * (sizeof(Keys) + sizeof(Values)) <= kBytesForStages ? 3 : 2;
-
-  struct TileBarriers : StageBarriers {
-    Barrier landed[kProducerWarps];  // a warp's rows, if they are still to be widened
+  // With TMA, only the first row of each box has its place, unless some key does not exist.
+  struct LocatedTile : KeyTile {
+    int kv_head;
+    RowIndex places[kKeys];
   };
 
-  Queries queries[kQueryStages][kConsumers];
+  static constexpr int kQueryStages = sizeof(Queries) > 16384 ? 1 : 2;
+  static constexpr int kSpareBytes = kMaxSharedBytes - kConsumers * sizeof(SmemTileSw128) -
+                                     kQueryStages * kQueryTiles * sizeof(Queries);
+  static constexpr int kStageBytes = sizeof(Keys) + sizeof(Values);
+  static constexpr int kStages = std::min((kSpareBytes - 3072) / kStageBytes, 4);
+  static constexpr int kLocatedTiles = kSpareBytes - kStages * kStageBytes >= 8192 ? 4 : 2;
+  // An item is found while the consumers may still be storing the results of the fourth before it.
+  static constexpr int kItems = 5;
+
+  Queries queries[kQueryStages][kQueryTiles];
   Keys keys[kStages];
   Values values[kStages];
   SmemTileSw128 results[kConsumers];
-  ScaledItem found[2];                      // among the producer's warps
-  ScaledItem items[kConsumers][kItems];     // each comes with its queries
-  uint32_t valid[kStages][kProducerWarps];  // a bit for each key
-  alignas(4) bool needs_mask[kStages][kProducerWarps];
-  StageBarriers queries_barriers[kQueryStages][kConsumers];
+  ScaledItem items[kItems];
+  LocatedTile located[kLocatedTiles];
+  KeyTile key_tiles[kStages];
+  uint32_t value_flags[kStages];
+  int8_t query_exponents[kQueryStages][kQueryTiles * Queries::kRows];  // undo a row's conversion
+  Barrier item_wanted, item_found;
+  StageBarriers located_barriers[kLocatedTiles];
+  TileBarriers queries_barriers[kQueryStages][kQueryTiles];
   TileBarriers keys_barriers[kStages], values_barriers[kStages];
-  bool is_end[kStages][kProducerWarps];  // tells the converter that no tile came to this stage
 
-  // Of the first operand that is widened. It also brings `is_end`.
-  AL_DEVICE Barrier& first_landed(int stage, int warp) {
-    return (Keys::kIsWidened ? keys_barriers : values_barriers)[stage].landed[warp];
-  }
-
-  // For the block's first kProducerWarps threads.
+  // For the block's first four threads.
   AL_DEVICE void init_barriers() {
-    const auto init = [](StageBarriers& barriers, int producers, int consumers) {
-      barriers.full.init(producers);
+    const auto init = [](TileBarriers& barriers, bool is_converted, int consumers) {
+      if (is_converted) barriers.landed.init(1);
+      barriers.full.init(is_converted ? 4 : 1);
       barriers.empty.init(consumers);
     };
     const int i = threadIdx.x;
-    if (i < kConsumers) {
-      for (auto& stage : queries_barriers) init(stage[i], 2, kWarpgroup);
+    if (i == 0) item_wanted.init(1), item_found.init(1);
+    if (i < kLocatedTiles)
+      located_barriers[i].full.init(kWaveSize), located_barriers[i].empty.init(2 * kWaveSize);
+    if (i < kQueryStages * kQueryTiles) {
+      init(queries_barriers[i / kQueryTiles][i % kQueryTiles], kConvertsQueries,
+           kConsumers / kQueryTiles * kWarpgroup);
     }
-    if (i < kStages) init(keys_barriers[i], 4, 8), init(values_barriers[i], 4, 8);  // in warps
-    for (int stage = 0; kHasFp8 && stage < kStages; ++stage) {
-      keys_barriers[stage].landed[i].init(1), values_barriers[stage].landed[i].init(1);
-      is_end[stage][i] = false;
+    if (i < kStages) {
+      init(keys_barriers[i], Keys::kIsWidened, 4 * kConsumers);
+      init(values_barriers[i], Values::kIsWidened, 4 * kConsumers);
     }
     ptx::fence_async_proxy();
-  }
-
-  // An item with no keys still has one tile, all hidden.
-  static AL_DEVICE int key_tiles(const WorkItem& item) {
-    return max(ceil_div(item.key_end - item.key_begin, kKeys), 1);
   }
 };
 

@@ -1,4 +1,4 @@
-// Pairs of fp16, for widened fp8 on its way to wgmma.
+// Pairs of 16-bit values, on their way to wgmma.
 #pragma once
 
 #include "kernels/common/basics.h"
@@ -14,6 +14,13 @@ AL_DEVICE uint32_t mul_f16x2(uint32_t a, uint32_t b) {
   uint32_t product;
   asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
   return product;
+}
+
+// Of each half, the larger magnitude, with either sign. NaN is passed over.
+AL_DEVICE uint32_t max_abs_bf16x2(uint32_t a, uint32_t b) {
+  uint32_t larger;
+  asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+  return larger;
 }
 
 // One half of a word in both halves. As an operand of mul_f16x2, that costs no instruction.

@@ -51,7 +51,13 @@ AL_DEVICE bool elect_one() {
   return elected;
 }
 
-// One arrival, which also makes the phase wait for this many bytes of boxes.
+// Makes the phase wait for this many more bytes of boxes.
+AL_DEVICE void mbarrier_expect(uint32_t barrier, uint32_t bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// The same, and one arrival.
 AL_DEVICE void mbarrier_arrive_expecting(uint32_t barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");

@@ -38,6 +38,10 @@ inline bool elect_one() {
   return threadIdx.x % 32 == 0;
 }
 
+inline void mbarrier_expect(uint32_t barrier, uint32_t bytes) {
+  MBarrier::at(barrier).settle(0, -int(bytes));
+}
+
 inline void mbarrier_arrive_expecting(uint32_t barrier, uint32_t bytes) {
   MBarrier::at(barrier).settle(1, -int(bytes));
 }
