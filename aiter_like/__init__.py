@@ -13,15 +13,20 @@ from aiter_like.ops.attention.plan import AttentionPlan, plan_attention
 from aiter_like.ops.attention.profiler import profile_attention
 from aiter_like.ops.attention.shared_prefix import SharedPrefixes, shared_prefix_attention
 from aiter_like.ops.attention.sparse import ExtraKeys, sparse_mla_attention
-from aiter_like.ops.kv_cache.formats import MLACacheViews, split_mla_cache
+from aiter_like.ops.kv_cache.formats import MLACacheViews, split_kv_cache, split_mla_cache
 from aiter_like.ops.kv_cache.fused_mla import (
-    dequantize_mla_cache,
     fused_qk_norm_rope_group_quant_concat_and_cache_mla,
+)
+from aiter_like.ops.kv_cache.gather import (
+    dequantize_kv_cache,
+    dequantize_mla_cache,
+    gather_mla_cache,
 )
 from aiter_like.ops.kv_cache.paged import (
     append_paged_kv_cache,
     append_paged_mla_kv_cache,
     concat_and_cache_mla,
+    concat_mla_k,
     get_batch_indices_positions,
     reshape_and_cache,
     reshape_and_cache_flash,
@@ -33,6 +38,11 @@ from aiter_like.ops.kv_cache.quantize import (
     fused_qk_norm_rope_group_quant,
     indexer_k_quant_and_cache,
     quantize_and_cache_mla,
+)
+from aiter_like.ops.kv_cache.quantize_kv import (
+    nvfp4_quantize_append_paged_kv_cache,
+    nvfp4_quantize_append_paged_kv_cache_with_slot_mapping,
+    quantize_and_cache_kv,
 )
 from aiter_like.ops.kv_cache.rope_quantize import (
     fused_qk_rope_concat_and_cache_mla,
@@ -109,7 +119,9 @@ __all__ = [
     "chain_speculative_sampling",
     "compile_ops",
     "concat_and_cache_mla",
+    "concat_mla_k",
     "cp_gather_indexer_k_quant_cache",
+    "dequantize_kv_cache",
     "dequantize_mla_cache",
     "dynamic_per_group_scaled_quant",
     "fused_add_rmsnorm",
@@ -118,6 +130,7 @@ __all__ = [
     "fused_qk_norm_rope_group_quant",
     "fused_qk_norm_rope_group_quant_concat_and_cache_mla",
     "fused_qk_rope_concat_and_cache_mla",
+    "gather_mla_cache",
     "gemma_fused_add_rmsnorm",
     "gemma_rmsnorm",
     "get_batch_indices_positions",
@@ -133,9 +146,12 @@ __all__ = [
     "moe_a2a_get_workspace_size_per_rank",
     "moe_a2a_initialize",
     "moe_a2a_sanitize_expert_ids",
+    "nvfp4_quantize_append_paged_kv_cache",
+    "nvfp4_quantize_append_paged_kv_cache_with_slot_mapping",
     "paged_attention",
     "plan_attention",
     "profile_attention",
+    "quantize_and_cache_kv",
     "quantize_and_cache_mla",
     "ragged_attention",
     "ragged_indexer_scores",
@@ -151,6 +167,7 @@ __all__ = [
     "shared_prefix_attention",
     "softmax",
     "sparse_mla_attention",
+    "split_kv_cache",
     "split_mla_cache",
     "synchronize",
     "top_k",
