@@ -1,7 +1,7 @@
 // Merging attention results that each cover a part of the keys.
 #pragma once
 
-#include "params/schedule.h"
+#include "params/common.h"
 
 namespace aiter_like {
 
@@ -9,7 +9,7 @@ struct MergeParams {
   Strided<2> first_out, first_lse;  // [tokens, heads, width] and [tokens, heads]
   Strided<3> other_out, other_lse;  // the same, behind an axis of `others`
   Strided<2> out, lse;
-  Sinks sinks;  // optional
+  const float* sinks;  // [heads], optional
   FastDiv heads;
   int rows;  // tokens * heads
   int others, width;

@@ -1,0 +1,199 @@
+// A consumer warpgroup of Hopper's grouped product. W is the dtype of the operands.
+//
+// In a tile of more than 64 rows, each warpgroup takes 64 of them against all four slabs. With
+// fewer the operands are swapped: it takes two slabs, and the rows are the columns of its wgmmas.
+//
+// An fp8 wgmma keeps only 14 bits of its sums, and each 128 terms have their own scales. So each
+// stage's products start from zero, and are then scaled and added to sums in fp32.
+#pragma once
+
+#include "experts/sm90/shared.h"
+
+namespace aiter_like {
+
+template <class W>
+class Sm90ProductConsumer {
+ public:
+  using Shared = Sm90ProductShared;
+
+  AL_DEVICE Sm90ProductConsumer(const Sm90ProductParams& p, Shared& shared, int warp)
+      : p_(p), shared_(shared), warp_(warp) {}
+
+  AL_DEVICE void run() {
+    Sm90ProductSchedule schedule(p_);
+    for (ProductTile tile; (tile = schedule.next(p_)).rows > 0;) {
+      if (tile.rows > 64) {
+        many_rows(tile);
+      } else {
+        tile.rows > 32 ? few_rows<64>() : tile.rows > 16 ? few_rows<32>() : few_rows<16>();
+        sync_consumers();
+        shared_.results.write(p_, tile, warp_, warp_ * StagedResults::kWaveLines);
+      }
+      sync_wave();
+    }
+  }
+
+ private:
+  static constexpr bool kIsScaled = sizeof(W) == 1;
+  static constexpr int kSlabBytes = SmemTileSw128::kBytes;
+  static constexpr int kRowsOffset = Shared::kSlabs * kSlabBytes;  // of `a` in a stage
+
+  static AL_DEVICE void sync_consumers() { ptx::sync_named<1, 2 * kWarpgroup>(); }
+  AL_DEVICE int warpgroup() const { return warp_ / 4; }
+  AL_DEVICE DType dtype() const {
+    return kIsScaled ? p_.dtype : std::is_same_v<W, bf16> ? DType::kBF16 : DType::kF16;
+  }
+
+  AL_DEVICE Descriptor await_stage() const {
+    shared_.barriers[at_.stage].full.wait(at_.parity);
+
+    return Descriptor::of(ptx::shared_address(&shared_.stages[at_.stage]));
+  }
+
+  static AL_DEVICE void multiply(auto& d, Descriptor stage, int left, int right, bool add) {
+    AL_UNROLL
+    for (int k = 0; k < Shared::kRowBytes; k += 32)
+      ptx::wgmma(W{}, d, stage + (left + k), stage + (right + k), add || k > 0);
+  }
+
+  AL_DEVICE void many_rows(const ProductTile& tile) {
+    const int steps = Shared::Steps::count(p_), rows = kRowsOffset + warpgroup() * kSlabBytes;
+    const int row = warp_ * 16 + AccumulatorLayout::row(0);
+    ptx::Accumulator<ProductParams::kTileColumns> sums{};
+    AL_NO_UNROLL
+    for (int step = 0; step < steps; ++step, at_.advance()) {
+      const Descriptor stage = await_stage();
+      if constexpr (kIsScaled) {
+        const Shared::Scales& scales = shared_.scales[at_.stage];
+        AL_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          ptx::Accumulator<kScaleBlock> products;
+          ptx::wgmma_begin();
+          multiply(products, stage, rows, half * 2 * kSlabBytes, false);
+          ptx::wgmma_commit();
+          const auto factors = Floats<2>{scales.a[row], scales.a[row + 8]} * scales.b[2 * half];
+          ptx::wgmma_wait<0>();
+          ptx::pin(products);
+          if (half == 1) shared_.barriers[at_.stage].empty.arrive_as_warp();
+          AL_UNROLL
+          for (int i = 0; i < 64; ++i) {
+            float& sum = sums[i % 2][half * 32 + i / 2];
+            sum = fmaf(products[i % 2][i / 2], factors[i % 2], sum);
+          }
+          ptx::pin(sums);
+        }
+      } else {
+        ptx::wgmma_begin();
+        multiply(sums, stage, rows, 0, true);
+        ptx::wgmma_commit();
+        ptx::wgmma_wait<1>();
+        if (step > 0) shared_.barriers[at_.previous_stage()].empty.arrive_as_warp();
+      }
+    }
+    if constexpr (!kIsScaled) {
+      ptx::wgmma_wait<0>();
+      ptx::pin(sums);
+      shared_.barriers[at_.previous_stage()].empty.arrive_as_warp();
+    }
+
+    // A warp's 16 rows pass through its own eight lines, so it waits for no other.
+    using Words = Array<Array<uint32_t, 4>, StagedResults::kLineRuns / 4>;
+    auto words = bit_cast<Array<Words, 2>>(narrow_as(dtype(), bit_cast<Floats<128>>(sums)));
+    const int line = warp_ * StagedResults::kWaveLines + lane_id() % 8;
+    AL_NO_UNROLL
+    for (int first = warp_ * 16; first < warp_ * 16 + 16; first += 8, words[0] = words[1]) {
+      sync_wave();
+      AL_UNROLL
+      for (int i = 0; i < StagedResults::kLineRuns / 4; ++i) {
+        Halves& run = shared_.results.at(line, 4 * i + lane_id() / 8);
+        ptx::stmatrix(ptx::shared_address(&run), words[0][i]);
+      }
+      sync_wave();
+      shared_.results.write(p_, tile, warp_, first);
+    }
+  }
+
+  // Leaves the results in shared memory.
+  template <int kRows>
+  AL_DEVICE void few_rows() {
+    using Sums = ptx::Accumulator<kRows>;
+    constexpr int kCount = kRows / 4;
+    const int steps = Shared::Steps::count(p_), first_slab = 2 * warpgroup();
+    const auto first_line = [&](int j) {
+      return p_.is_sliced * (first_slab + j) * Shared::kBoxLines;
+    };
+    Array<Sums, 2> sums{};
+    AL_NO_UNROLL
+    for (int step = 0; step < steps; ++step, at_.advance()) {
+      const Descriptor stage = await_stage();
+      Array<Sums, 2> products;
+      ptx::wgmma_begin();
+      AL_UNROLL
+      for (int j = 0; j < 2; ++j) {
+        multiply(kIsScaled ? products[j] : sums[j], stage, (first_slab + j) * kSlabBytes,
+                 kRowsOffset + first_line(j) * Shared::kRowBytes, !kIsScaled);
+      }
+      ptx::wgmma_commit();
+      Array<Array<Floats<2>, kCount / 2>, 2> factors;
+      if constexpr (kIsScaled) {
+        const Shared::Scales& scales = shared_.scales[at_.stage];
+        AL_UNROLL
+        for (int i = 0; i < kCount; ++i) {
+          const int j = i % 2, line = first_line(j) + i / 2 * 8 + AccumulatorLayout::lane_column();
+          factors[j][i / 2] = widen(load<2>(&scales.a[line])) * scales.b[first_slab + j];
+        }
+      }
+      ptx::wgmma_wait<0>();
+      shared_.barriers[at_.stage].empty.arrive_as_warp();
+      AL_UNROLL
+      for (int j = 0; j < 2; ++j) {
+        ptx::pin(kIsScaled ? products[j] : sums[j]);
+        AL_UNROLL
+        for (int i = 0; i < kCount * kIsScaled; ++i) {
+          AL_UNROLL
+          for (int r = 0; r < 2; ++r)
+            sums[j][r][i] = fmaf(products[j][r][i], factors[j][i / 2][i % 2], sums[j][r][i]);
+        }
+      }
+    }
+
+    // With sliced-K, the second warpgroup hands its sums to the first in lines that no row uses.
+    using Flat = Floats<2 * kCount>;
+    auto slabs = bit_cast<Array<Flat, 2>>(sums);
+    const bool is_sliced = kRows <= Shared::kBoxLines && p_.is_sliced;
+    float* const handed = reinterpret_cast<float*>(shared_.results.runs[Shared::kBoxLines]) +
+                          threadIdx.x % kWarpgroup;
+    if (is_sliced) {
+      slabs[0] = slabs[0] + slabs[1];
+      AL_UNROLL
+      for (int i = 0; i < 2 * kCount; ++i) {
+        if (warpgroup() == 1) handed[i * kWarpgroup] = slabs[0][i];
+      }
+    }
+    sync_consumers();
+    if (is_sliced) {
+      if (warpgroup() == 1) return;
+      AL_UNROLL
+      for (int i = 0; i < 2 * kCount; ++i) slabs[0][i] += handed[i * kWarpgroup];
+    }
+    AL_UNROLL
+    for (int j = 0; j < 2; ++j) {
+      const auto words =
+          bit_cast<Array<Array<uint32_t, kCount / 2>, 2>>(narrow_as(dtype(), slabs[j]));
+      const int run = (first_slab + j) * 8 + warp_ % 4 * 2 + lane_id() / 8 % 2;
+      AL_UNROLL
+      for (int i = 0; i < kCount / 2; i += 2) {
+        Halves& to = shared_.results.at((i + lane_id() / 16) * 8 + lane_id() % 8, run);
+        ptx::stmatrix_transposed(ptx::shared_address(&to),
+                                 {words[0][i], words[1][i], words[0][i + 1], words[1][i + 1]});
+      }
+    }
+  }
+
+  const Sm90ProductParams& p_;
+  Shared& shared_;
+  const int warp_;  // of the eight
+  PipelineState<Shared::kStages> at_;
+};
+
+}  // namespace aiter_like
