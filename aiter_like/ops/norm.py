@@ -1,8 +1,8 @@
 """RMSNorm and LayerNorm, with FlashInfer's signatures. docs/ops/norm.md has the limits.
 
-In every op `input` is [tokens, width] or [tokens, heads, width], bf16 or fp16, with any strides but
-1 on the last axis. Arithmetic is fp32, rounded once. `enable_pdl` is a hint that changes nothing:
-launches always overlap on GPUs that can do so.
+In every op `input` is [tokens, width] or [tokens, heads, width], bf16, fp16 or fp32, with any
+strides but 1 on the last axis. Arithmetic is fp32, rounded once. `enable_pdl` is a hint that
+changes nothing: launches always overlap on GPUs that can do so.
 """
 
 from functools import partial
@@ -13,17 +13,19 @@ from torch import Tensor
 from aiter_like.jit.decorator import compile_ops
 
 
-def _rmsnorm(input: Tensor, weight: Tensor, out: Tensor, eps: float, is_gemma: bool) -> None: ...
+def _rmsnorm(
+    input: Tensor, weight: Tensor | None, out: Tensor, eps: float, is_gemma: bool
+) -> None: ...
 
 
 def _fused_add_rmsnorm(
-    input: Tensor, residual: Tensor, weight: Tensor, eps: float, is_gemma: bool
+    input: Tensor, residual: Tensor, weight: Tensor | None, eps: float, is_gemma: bool
 ) -> None: ...
 
 
 def _rmsnorm_quant(
-    input: Tensor, residual: Tensor | None, weight: Tensor, out: Tensor, scale: Tensor | None,
-    scale_value: float, eps: float,
+    input: Tensor, residual: Tensor | None, weight: Tensor | None, out: Tensor,
+    scale: Tensor | None, scale_value: float, eps: float,
 ) -> None: ...  # fmt: skip
 
 
@@ -40,6 +42,13 @@ _add_quant = _in_place(mutates=("residual", "out"), name="fused_add_rmsnorm_quan
 def _layernorm(input: Tensor, gemma: Tensor, beta: Tensor, out: Tensor, eps: float) -> None: ...
 
 
+@compile_ops("norm", mutates=("out",))
+def _layernorm_quant(
+    input: Tensor, gemma: Tensor, beta: Tensor, out: Tensor, scale: Tensor | None,
+    scale_value: float, eps: float,
+) -> None: ...  # fmt: skip
+
+
 def tensor_or_value(scale: float | Tensor | None) -> tuple[Tensor | None, float]:
     """A scale as a stub's two parameters. None is 1."""
     return (scale, 1.0) if scale is None or isinstance(scale, Tensor) else (None, scale)
@@ -47,14 +56,14 @@ def tensor_or_value(scale: float | Tensor | None) -> tuple[Tensor | None, float]
 
 def rmsnorm(
     input: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     eps: float = 1e-6,
     out: Tensor | None = None,
     enable_pdl: bool | None = None,
 ) -> Tensor:
     """`input * rsqrt(mean(input^2) + eps) * weight`, over the last axis.
 
-    weight: [width], of the input's dtype.
+    weight: [width], in the input's dtype or fp32; 16-bit is also fine for an fp32 input. None is 1.
     out: like `input`, and may be `input` itself.
     """
     if out is None:
@@ -65,7 +74,7 @@ def rmsnorm(
 
 def gemma_rmsnorm(
     input: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     eps: float = 1e-6,
     out: Tensor | None = None,
     enable_pdl: bool | None = None,
@@ -80,7 +89,7 @@ def gemma_rmsnorm(
 def fused_add_rmsnorm(
     input: Tensor,
     residual: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     eps: float = 1e-6,
     enable_pdl: bool | None = None,
 ) -> None:
@@ -94,7 +103,7 @@ def fused_add_rmsnorm(
 def gemma_fused_add_rmsnorm(
     input: Tensor,
     residual: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     eps: float = 1e-6,
     enable_pdl: bool | None = None,
 ) -> None:
@@ -105,7 +114,7 @@ def gemma_fused_add_rmsnorm(
 def rmsnorm_quant(
     out: Tensor,
     input: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     scale: float | Tensor,
     eps: float = 1e-6,
     enable_pdl: bool | None = None,
@@ -122,7 +131,7 @@ def fused_add_rmsnorm_quant(
     out: Tensor,
     input: Tensor,
     residual: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     scale: float | Tensor,
     eps: float = 1e-6,
     enable_pdl: bool | None = None,
@@ -144,3 +153,16 @@ def layernorm(
         out = torch.empty_like(input)
     _layernorm(input, gemma, beta, out, eps)
     return out
+
+
+def layernorm_quant(
+    out: Tensor,
+    input: Tensor,
+    gemma: Tensor,
+    beta: Tensor,
+    scale: float | Tensor,
+    eps: float = 1e-6,
+    enable_pdl: bool | None = None,
+) -> None:
+    """`out` becomes `layernorm(input, gemma, beta) / scale`, as in `rmsnorm_quant`."""
+    _layernorm_quant(input, gemma, beta, out, *tensor_or_value(scale), eps)

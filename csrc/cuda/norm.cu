@@ -5,8 +5,7 @@ namespace aiter_like {
 // Measured on an H100.
 void launch(const NormParams& p, const Stream& stream) {
   constexpr int kResidentBlocks = AL_ARCH >= 100 && AL_ARCH < 120 ? 1 : 2;  // those spill at 2
-  with_16bit_type(p.input.dtype,
-                  [&]<class X>(X) { launch_norm<X, 512, 4, kResidentBlocks>(p, stream); });
+  launch_norm<512, 4, kResidentBlocks>(p, stream);
 }
 
 }  // namespace aiter_like

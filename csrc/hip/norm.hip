@@ -3,8 +3,6 @@
 namespace aiter_like {
 
 // Not measured.
-void launch(const NormParams& p, const Stream& stream) {
-  with_16bit_type(p.input.dtype, [&]<class X>(X) { launch_norm<X, 512, 4, 1>(p, stream); });
-}
+void launch(const NormParams& p, const Stream& stream) { launch_norm<512, 4, 1>(p, stream); }
 
 }  // namespace aiter_like

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import aiter_like
 from aiter_like.compat.aiter.ops import rmsnorm as aiter
+from aiter_like.ops import norm
 from aiter_like.testing import assert_rounded_alike, assert_same_bits, marked
 from aiter_like.testing.norm import reference
 from aiter_like.testing.quantize.reference import as_stored, quantize
@@ -34,6 +35,7 @@ FORMS = [
     "rmsnorm_quant",
     "fused_add_rmsnorm_quant",
     "layernorm",
+    "layernorm_quant",
 ]
 
 
@@ -42,7 +44,7 @@ def arguments_for(device, name, shape=(5, 256), dtype=BF16, fp8=OCP, parameter_d
         return torch.randn(size, dtype=dtype, device=device)
 
     a = {"input": normal(*shape), "eps": 1e-5}
-    if name == "layernorm":
+    if "layer" in name:
         a["input"] += 3
         a["gemma"], a["beta"] = (normal(shape[-1], dtype=parameter_dtype) for _ in range(2))
     else:
@@ -59,14 +61,18 @@ def arguments_for(device, name, shape=(5, 256), dtype=BF16, fp8=OCP, parameter_d
 def run_and_check(name, a):
     """Returns the normalised rows."""
     x, residual = a["input"].clone(), a["residual"].clone() if "residual" in a else None
-    if name == "layernorm":
-        expected = reference.layernorm(x, a["gemma"], a["beta"], a["eps"])
+    if "layer" in name:
+        expected = reference.layernorm(x, a["gemma"], a["beta"], a["eps"]) / a.get("scale", 1)
     else:
         options = {"residual": residual, "is_gemma": "gemma" in name}
         expected = reference.rmsnorm(x, a["weight"], a["eps"], **options) / a.get("scale", 1)
-    getattr(aiter_like, name)(**a)
+    getattr(norm, name)(**a)
     out = a.get("out", a["input"])
-    assert_rounded_alike(out, cast(expected, out.dtype), atol=1e-5 if "beta" in a else 0)
+    atol = 1e-5 / a.get("scale", 1) if "beta" in a else 0
+    if out.dtype == FP32:
+        torch.testing.assert_close(out, expected, rtol=2e-6, atol=float(atol))
+    else:
+        assert_rounded_alike(out, cast(expected, out.dtype), atol=atol)
     if residual is not None:
         assert_same_bits(a["residual"], x + residual)
     if "out" in a:
@@ -79,6 +85,22 @@ def run_and_check(name, a):
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_at_every_kind_of_width(device, name, width):
     run_and_check(name, arguments_for(device, name, (2, width), FP16 if width % 3 else BF16))
+
+
+@pytest.mark.quick
+@settings(max_examples=60)
+@given(data=st.data())
+def test_fp32_inputs_fp32_weights_and_no_weight(device, data):
+    pick = picker(data)
+    name, dtype = pick(*FORMS), pick(FP32, BF16, FP16)
+    weight_dtype = pick(FP32, *([BF16, FP16] if dtype == FP32 else []))
+    width = pick(111, 128, 3584, 16392)
+    a = arguments_for(device, name, (3, width), dtype, parameter_dtype=weight_dtype)
+    if "weight" in a:
+        a["weight"] = pick(torch.randn(width, device=device).to(weight_dtype), None)
+    a, guards = between_guards(a, pick(16, 1))
+    run_and_check(name, a)
+    guards.assert_intact()
 
 
 @settings(max_examples=120)
@@ -168,12 +190,12 @@ def test_no_rows(device, name):
 @pytest.mark.parametrize(
     ("op", "name", "spoil", "error", "message"),
     [
-        ("rmsnorm", "input", torch.Tensor.float, TypeError, "input must have dtype bfloat16 or"),
+        ("rmsnorm", "input", torch.Tensor.double, TypeError, "input must have dtype bfloat16, "),
         ("rmsnorm", "input", lambda x: x[0], ValueError, r"input must have shape \[tokens, width"),
         ("rmsnorm", "input", every_other, ValueError, "input must have stride 1"),
         ("rmsnorm", "input", lambda x: x.new_empty(5, 65544), ValueError, "1 to 65536 wide"),
         ("rmsnorm", "weight", lambda x: x[:8], ValueError, r"\[width=256\], got \[8\]"),
-        ("rmsnorm", "weight", torch.Tensor.float, TypeError, "weight must have dtype bfloat16"),
+        ("rmsnorm", "weight", torch.Tensor.half, TypeError, "weight must have dtype bfloat16"),
         ("rmsnorm", "out", lambda x: x[:4], ValueError, "out must have the shape of input"),
         ("rmsnorm", "out", expanded, ValueError, "out must not overlap itself"),
         ("gemma_rmsnorm", "out", lambda x: x.view(FP16), TypeError, "out must have dtype bfloat16"),

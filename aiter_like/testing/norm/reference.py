@@ -7,10 +7,12 @@ from aiter_like.testing.reference import rms_norm
 
 
 def rmsnorm(
-    x: Tensor, weight: Tensor, eps: float = 1e-6, *, residual: Tensor | None = None,
+    x: Tensor, weight: Tensor | None, eps: float = 1e-6, *, residual: Tensor | None = None,
     is_gemma: bool = False,
 ) -> Tensor:  # fmt: skip
     total = x if residual is None else x.float() + residual.float()
+    if weight is None:
+        return rms_norm(total, x.new_ones(1), eps)
     return rms_norm(total, weight.float() + 1 if is_gemma else weight, eps)
 
 

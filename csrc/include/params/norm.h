@@ -8,11 +8,11 @@ namespace aiter_like {
 constexpr int kMaxNormWidth = 65536;
 
 struct NormParams {
-  Strided<2> input, out;              // [tokens, heads, width]; out is 16-bit, fp8 or int8
+  Strided<2> input, out;              // [tokens, heads, width]; out may be fp8 or int8
   Strided<2> residual, residual_out;  // both or neither
-  const void* weight;                 // [width]
+  const void* weight;                 // [width]; without one, it is 0
   const void* bias;                   // [width]; with one, the mean is subtracted: LayerNorm
-  DType weight_dtype;                 // of both: the input's, or with a bias also fp32
+  DType weight_dtype;                 // of both: the input's or fp32, or for an fp32 input any
   bool is_aligned;                    // every row is made of whole, aligned chunks of 8
   FastDiv heads;
   int rows;  // tokens * heads

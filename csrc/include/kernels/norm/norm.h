@@ -24,10 +24,20 @@ struct NormLaunch : NormParams {
   float per_element;  // 1 / width
 };
 
-// What an instance does. The last two do anything, kOdd even at any alignment, and read the row
-// again for each pass. The others hold it, and those before kLayer request the weight together with
-// it.
-enum class NormForm { kRms, kAddRms, kScaledRms, kAddScaledRms, kLayer, kWideRms, kWide, kOdd };
+// What an instance does. The last three do anything, kOdd even at any alignment. The last two read
+// the row again for each pass. The others hold it, and those before kLayer request the weight
+// together with it.
+enum class NormForm {
+  kRms,
+  kAddRms,
+  kScaledRms,
+  kAddScaledRms,
+  kLayer,
+  kWideRms,
+  kAny,
+  kWide,
+  kOdd
+};
 
 template <class X, NormForm kForm, int kMaxLanes, int kChunks, int kResidentBlocks = 1>
 struct Norm {
@@ -36,9 +46,9 @@ struct Norm {
   static constexpr int kThreadsForShortRows = 128;
   using enum NormForm;
   static constexpr bool kIsHeld = kForm < kWide, kHoldsWeight = kForm < kLayer;
-  static constexpr bool kAligned = kForm != kOdd;
+  static constexpr bool kAligned = kForm != kOdd, kIsFixed = kForm < kAny;
   static constexpr int kHeldChunks = kForm == kWideRms ? 2 * kChunks
-                                     : kForm == kWide  ? kChunks / 2
+                                     : kForm == kWide  ? kChunks / sizeof(X)
                                      : kAligned        ? kChunks
                                                        : 1;
 
@@ -65,7 +75,7 @@ struct Norm {
     Array<Packed<X, kChunk>, kHeldChunks> input, residual, weight;
 
     AL_DEVICE bool adds() const {
-      return kIsHeld ? kForm == kAddRms || kForm == kAddScaledRms : bool(p.residual);
+      return kIsFixed ? kForm == kAddRms || kForm == kAddScaledRms : bool(p.residual);
     }
     AL_DEVICE int column(int chunk) const { return (chunk * p.lanes.divisor + lane) * kChunk; }
 
@@ -134,7 +144,11 @@ struct Norm {
     AL_DEVICE Chunk parameter(const void* vector, int chunk) const {
       const int at = column(chunk);
       if constexpr (kForm == kWideRms) return widen(read(vector, at));
-      return load_floats<kAligned, kChunk, X>(p.weight_dtype, vector, at, width - at);
+      const int count = kIsFixed || vector ? width - at : 0;
+      if (sizeof(X) == 4 && p.weight_dtype == DType::kF16)
+        return load_floats<kAligned, kChunk, fp16>(DType::kF16, vector, at, count);
+      using Narrow = std::conditional_t<sizeof(X) == 4, bf16, X>;
+      return load_floats<kAligned, kChunk, Narrow>(p.weight_dtype, vector, at, count);
     }
 
     template <class T>
@@ -152,7 +166,7 @@ struct Norm {
     if (kIsHeld) row.hold();
     const float divisor = p.scale.load();
 
-    const bool is_centred = kIsHeld ? kForm == kLayer : bool(p.bias);
+    const bool is_centred = kIsFixed ? kForm == kLayer : bool(p.bias);
     float mean = 0;
     if (is_centred) {
       mean = row.reduce(Sum{}, shared.sum, [](const Chunk& x, int) { return sum(x); }) / p.width;
@@ -176,7 +190,7 @@ struct Norm {
     };
 
     const bool has_scales =
-        kIsHeld ? kForm == kScaledRms || kForm == kAddScaledRms : bool(p.scales);
+        kIsFixed ? kForm == kScaledRms || kForm == kAddScaledRms : bool(p.scales);
     float amax = 0;
     if (has_scales && !p.group_size) {
       amax = row.reduce(Max{}, shared.amax,
@@ -218,21 +232,30 @@ struct Norm {
 // A row takes up to kMaxLanes lanes, each holding kChunks; only a wider one takes more. The forms
 // that hold no residual have their registers capped so that kResidentBlocks such rows are
 // resident.
-template <class X, int kMaxLanes, int kChunks, int kResidentBlocks>
+template <int kMaxLanes, int kChunks, int kResidentBlocks>
 void launch_norm(const NormParams& p, const Stream& stream) {
   using enum NormForm;
   constexpr int kWideLanes = kMaxNormWidth / (2 * kChunks * kChunk);
-  if (!p.is_aligned) return Norm<X, kOdd, kWideLanes, kChunks>::launch(p, stream);
-  if (p.width > kMaxLanes * kChunks * kChunk) {
-    const bool is_plain = !p.bias && !p.residual && p.out.dtype == p.input.dtype;
-    if (is_plain) return Norm<X, kWideRms, kWideLanes, kChunks>::launch(p, stream);
-    return Norm<X, kWide, kWideLanes, kChunks>::launch(p, stream);
-  }
-  if (p.bias) return Norm<X, kLayer, kMaxLanes, kChunks, kResidentBlocks>::launch(p, stream);
-  if (p.residual && p.scales) return Norm<X, kAddScaledRms, kMaxLanes, kChunks>::launch(p, stream);
-  if (p.residual) return Norm<X, kAddRms, kMaxLanes, kChunks>::launch(p, stream);
-  if (p.scales) return Norm<X, kScaledRms, kMaxLanes, kChunks, kResidentBlocks>::launch(p, stream);
-  Norm<X, kRms, kMaxLanes, kChunks, kResidentBlocks>::launch(p, stream);
+  const bool is_wide = p.width > kMaxLanes * kChunks * kChunk, casts = p.out.dtype != p.input.dtype;
+  const auto do_anything = [&]<class X>(X) {
+    if (!p.is_aligned) return Norm<X, kOdd, kWideLanes, kChunks>::launch(p, stream);
+    if (is_wide) return Norm<X, kWide, kWideLanes, kChunks>::launch(p, stream);
+    Norm<X, kAny, kMaxLanes, kChunks>::launch(p, stream);
+  };
+  if (p.input.dtype == DType::kF32) return do_anything(float{});
+  with_16bit_type(p.input.dtype, [&]<class X>(X x) {
+    const bool is_usual = p.bias ? !casts : p.weight && p.weight_dtype == p.input.dtype;
+    if (!p.is_aligned || !is_usual || (is_wide && (p.bias || p.residual || casts)))
+      return do_anything(x);
+    if (is_wide) return Norm<X, kWideRms, kWideLanes, kChunks>::launch(p, stream);
+    if (p.bias) return Norm<X, kLayer, kMaxLanes, kChunks, kResidentBlocks>::launch(p, stream);
+    if (p.residual && p.scales)
+      return Norm<X, kAddScaledRms, kMaxLanes, kChunks>::launch(p, stream);
+    if (p.residual) return Norm<X, kAddRms, kMaxLanes, kChunks>::launch(p, stream);
+    if (p.scales)
+      return Norm<X, kScaledRms, kMaxLanes, kChunks, kResidentBlocks>::launch(p, stream);
+    Norm<X, kRms, kMaxLanes, kChunks, kResidentBlocks>::launch(p, stream);
+  });
 }
 
 }  // namespace aiter_like
