@@ -238,3 +238,55 @@ def test_every_call_finishes_while_another_stream_is_busy(device, on_gpu):
                 load @ load.T
         runs = torch.stack([top_k(scores, 50)[1] for _ in range(100 if on_gpu else 2)])
         assert (runs == expected).all()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("sorted", [False, True])
+@pytest.mark.parametrize(("width", "k", "dtype"), [(300, 40, DTYPES[1]), (20_001, 50, DTYPES[0])])
+def test_a_window_of_each_row_and_its_translations(device, width, k, dtype, sorted):
+    scores = torch.randn(4, width, device=device).to(dtype)
+    starts, ends, rows = torch.tensor(
+        [[0, 7, 64, width], [width, width - 9, 90, width], [1, 1, 0, 0]], device=device
+    )
+    shifted = torch.stack(
+        [row.roll(-int(start)) for row, start in zip(scores, starts, strict=True)]
+    )
+    values, positions = check(shifted, k, sorted=sorted, lengths=ends - starts)
+
+    found = top_k(scores, k, sorted, starts=starts, ends=ends, offsets=rows * 1000)
+    assert_same_bits(found[0], values)
+    assert_same_bits(found[1], (positions + rows[:, None] * 1000).where(positions >= 0, -1))
+
+    table, guards = torch.randperm(2 * width, device=device).view(2, width), Guards()
+    slots, bare = (guards.around(torch.empty_like(positions).int()) for _ in range(2))
+    found = top_k(
+        scores, k, sorted, starts=starts.int(), lengths=ends - starts, page_table=table,
+        page_size=4, page_table_rows=rows, page_table_starts=starts // 4, out=(None, slots),
+        out_positions=bare,
+    )  # fmt: skip
+    assert found[0] is None
+    assert found[1] is slots
+    pages = table[rows].gather(1, starts[:, None] // 4 + positions.clamp(min=0) // 4)
+    assert_same_bits(slots, (pages * 4 + positions % 4).where(positions >= 0, -1).int())
+    assert_same_bits(bare, positions.int())
+    guards.assert_intact()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("starts", -1, [-1, -1]),
+        ("starts", 2**32, [-1, -1]),
+        ("ends", 2**32, [2, 3]),
+        ("offsets", 2**31 - 3, [2**31 - 1, -1]),
+        ("page_table_rows", 1, [-1, -1]),
+    ],
+)
+def test_a_bad_window_or_translation_is_a_fault(device, name, value, expected):
+    options = {name: torch.tensor([value], device=device), "index_dtype": torch.int32}
+    if name == "page_table_rows":
+        options["page_table"] = torch.arange(4, device=device)[None]
+    _, indices = top_k(torch.arange(4.0, device=device)[None], 2, **options)
+    with pytest.raises(IndexError, match=f"^top_k: {name} holds"):
+        aiter_like.synchronize()
+    assert indices.tolist() == [expected]

@@ -6,6 +6,24 @@
 
 namespace aiter_like {
 
+// The scores of a row that compete. Positions count from the first.
+AL_DEVICE ScoreRow candidates(const TopKParams& p, int index) {
+  ScoreRow row = ScoreRow::of(p.input, index);
+  const int64_t start = p.starts ? p.starts[index] : 0;
+  const int64_t given = p.lengths ? p.lengths[index] : 0;
+  if (!p.start_bound.holds(start)) return {row.data, row.dtype, 0};
+  row.data += start * (row.dtype == DType::kF32 ? 4 : 2);
+  row.length -= start;
+  if (p.lengths) {
+    const int64_t before = p.lengths_are_ends ? start : 0;
+    if (given > before + row.length)
+      p.length_fault.report();
+    else
+      row.length = given < before ? 0 : given - before;
+  }
+  return row;
+}
+
 class TopKResult {
  public:
   static constexpr int kBatch = 4;  // results that a thread writes at once
@@ -26,10 +44,10 @@ class TopKResult {
     }
   }
 
-  AL_DEVICE TopKResult(const TopKParams& p, int row)
+  AL_DEVICE TopKResult(const TopKParams& p, int row, const ScoreRow& scores)
       : p_(p),
         row_(row),
-        input_(p.input.rows.at(row)),
+        input_(scores.data),
         values_(p.values.at(row)),
         indices_(p.indices.at(row)) {}
 
@@ -40,23 +58,27 @@ class TopKResult {
 
   template <class Index, int kCount>
   AL_DEVICE void set_indices(Array<int, kCount> ranks, Array<Index, kCount> indices) const {
-    is_wide() ? scatter<int64_t>(indices_, ranks, indices)
-              : scatter<int32_t>(indices_, ranks, indices);
+    set(indices_, ranks, indices);
   }
 
   // Position -1 is the filler. A batch shares its branches, and has all its loads in flight at
   // once.
   template <int kCount>
   AL_DEVICE void finish(Array<int, kCount> ranks, Array<int, kCount> positions) const {
-    if (p_.values.dtype == DType::kF32) {
+    if (p_.values && p_.values.dtype == DType::kF32) {
       copy_values(ranks, positions, 0xFF800000u);
-    } else {
+    } else if (p_.values) {
       copy_values(ranks, positions, uint16_t(p_.values.dtype == DType::kBF16 ? 0xFF80 : 0xFC00));
     }
-    if (!p_.page_table) return set_indices(ranks, positions);
+    if (p_.positions) set(p_.positions.at(row_), ranks, positions);
+    if (!p_.page_table && !p_.offsets) return set_indices(ranks, positions);
+    const int64_t table = p_.table_rows ? p_.table_rows[row_] : row_;
+    const Indices& firsts = p_.page_table ? p_.table_starts : p_.offsets;
+    const uint64_t first = firsts ? firsts[row_] : 0;
     Array<int64_t, kCount> slots;
     AL_UNROLL
-    for (int i = 0; i < kCount; ++i) slots[i] = positions[i] < 0 ? -1 : slot(positions[i]);
+    for (int i = 0; i < kCount; ++i)
+      slots[i] = positions[i] < 0 ? -1 : translated(table, first, positions[i]);
     set_indices(ranks, slots);
   }
 
@@ -72,6 +94,11 @@ class TopKResult {
     for (int i = 0; i < kCount; ++i) reinterpret_cast<T*>(row)[ranks[i]] = items[i];
   }
 
+  template <class Index, int kCount>
+  AL_DEVICE void set(char* row, Array<int, kCount> ranks, Array<Index, kCount> indices) const {
+    is_wide() ? scatter<int64_t>(row, ranks, indices) : scatter<int32_t>(row, ranks, indices);
+  }
+
   template <class Bits, int kCount>
   AL_DEVICE void copy_values(Array<int, kCount> ranks, Array<int, kCount> positions,
                              Bits minus_infinity) const {
@@ -84,11 +111,16 @@ class TopKResult {
     scatter<Bits>(values_, ranks, values);
   }
 
-  AL_DEVICE int64_t slot(int position) const {
+  // `first` is the row's offset, or its first entry in its row of the page table.
+  AL_DEVICE int64_t translated(int64_t table, uint64_t first, int position) const {
+    if (!p_.page_table)
+      return p_.index_bound.holds(first + position) ? int64_t(first + position) : -1;
     const auto [entry, offset] = p_.page_size.divmod(position);
-    if (!p_.page_bound.holds(entry)) return -1;
-    const int64_t page = load_index(p_.page_table.at(row_, entry), p_.page_table.dtype);
-    return p_.slot_bound.holds_unless_padding(page) ? page * p_.page_size.divisor + offset : -1;
+    if (!p_.table_bound.holds_unless_padding(table) || !p_.page_bound.holds(first + entry))
+      return -1;
+    const int64_t page =
+        load_index(p_.page_table.at(int(table), int(first + entry)), p_.page_table.dtype);
+    return p_.index_bound.holds_unless_padding(page) ? page * p_.page_size.divisor + offset : -1;
   }
 
   const TopKParams& p_;

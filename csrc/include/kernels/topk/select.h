@@ -17,15 +17,6 @@ namespace aiter_like {
 struct TopKPlan : TopKParams {
   int log2_group;
   FastDiv blocks_per_row;  // of TopKMaxima
-
-  AL_DEVICE ScoreRow row(int index) const {
-    ScoreRow row = ScoreRow::of(input, index);
-    if (lengths) {
-      const int64_t length = lengths[index];
-      row.length = length < 0 ? 0 : length_bound.holds(length) ? length : input.width;
-    }
-    return row;
-  }
 };
 
 template <int kBlockThreads, int kRuns>
@@ -36,7 +27,7 @@ struct TopKMaxima {
 
   static AL_DEVICE void run(const TopKPlan& p) {
     const auto [index, part] = p.blocks_per_row.divmod(blockIdx.x);
-    const ScoreRow row = p.row(index);
+    const ScoreRow row = candidates(p, index);
     if (part * kScoresPerBlock >= row.length) return;
     Array<int, kRuns> starts;
     AL_UNROLL
@@ -105,8 +96,8 @@ struct TopKSelect {
   }
 
   static AL_DEVICE void run(const TopKPlan& p, Shared& shared) {
-    const ScoreRow row = p.row(blockIdx.x);
-    const TopKResult result(p, blockIdx.x);
+    const ScoreRow row = candidates(p, blockIdx.x);
+    const TopKResult result(p, blockIdx.x, row);
     const int k = min(p.k, row.length);
     const bool is_grouped =
         p.maxima && row.length > max(k << p.log2_group, int(blockDim.x) * kKeys);

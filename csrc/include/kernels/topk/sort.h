@@ -19,8 +19,8 @@ struct TopKSortStep : TopKParams {
   FastDiv blocks_per_row;
 
   // Larger ranks come first. The filler's is 0.
-  AL_DEVICE uint64_t rank_of(int row, int position) const {
-    const uint64_t key = key_of(ScoreRow::of(input, row)[max(position, 0)]);
+  AL_DEVICE uint64_t rank_of(const ScoreRow& row, int position) const {
+    const uint64_t key = key_of(row[max(position, 0)]);
     return position < 0 ? 0 : key << 32 | uint32_t(prefer_last ? position : ~position);
   }
 
@@ -68,7 +68,8 @@ struct TopKSortTile {
 
   static AL_DEVICE void run(const TopKSortStep& p, Shared& shared) {
     const auto [row, tile] = p.blocks_per_row.divmod(blockIdx.x);
-    const TopKResult result(p, row);
+    const ScoreRow scores = candidates(p, row);
+    const TopKResult result(p, row, scores);
     const int start = tile * kTile, count = min(p.k - start, int{kTile});
     const int size = min(p.merged, int{kTile});
     const bool has_work = int(threadIdx.x) * kHeld < size;
@@ -80,7 +81,7 @@ struct TopKSortTile {
     }
     Held held;
     AL_UNROLL
-    for (int i = 0; i < kHeld; ++i) held[i] = p.rank_of(row, positions[i]);
+    for (int i = 0; i < kHeld; ++i) held[i] = p.rank_of(scores, positions[i]);
     if (p.merged <= kTile) order<1, 3, 1, 7, 2, 1>(held);
     AL_UNROLL
     for (int i = 0; i < kHeld; ++i) shared[threadIdx.x * kHeld + i] = held[i];
@@ -110,9 +111,10 @@ struct TopKSortAcrossTiles {
     const int pair = part * kThreads + threadIdx.x, first = 2 * pair - (pair & (p.stride - 1));
     const int second = first ^ (2 * p.stride == p.merged ? p.merged - 1 : p.stride);
     if (second >= p.k) return;
-    const TopKResult result(p, row);
+    const ScoreRow scores = candidates(p, row);
+    const TopKResult result(p, row, scores);
     const int a = result.position(first), b = result.position(second);
-    if (p.rank_of(row, a) >= p.rank_of(row, b)) return;
+    if (p.rank_of(scores, a) >= p.rank_of(scores, b)) return;
     result.set_index(first, b);
     result.set_index(second, a);
   }
