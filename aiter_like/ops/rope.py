@@ -5,7 +5,9 @@ rotate. Pairs are (i, i + rotary_dim / 2), or (2i, 2i + 1) if `interleave` or no
 are bf16 or fp16, with any strides but 1 on the last axis, and indices are int32 or int64.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -144,39 +146,94 @@ def apply_llama31_rope_pos_ids_inplace(
     )  # fmt: skip
 
 
-@compile_ops("rope", mutates=("query_out", "key_out"))
+def mrope_pairs(op: str, mrope_section: Sequence[int] | None) -> Sequence[int]:
+    """As a stub's three parameters."""
+    if mrope_section is None:
+        return 0, 0, 0
+    if (
+        not isinstance(mrope_section, (tuple, list))
+        or len(mrope_section) != 3
+        or not any(mrope_section)
+    ):
+        raise ValueError(
+            f"{op}: mrope_section must be three counts of pairs, got {mrope_section!r}"
+        )
+    return mrope_section
+
+
 def _apply_rope_with_cos_sin_cache(
-    query: Tensor, key: Tensor, query_out: Tensor | None, key_out: Tensor | None, positions: Tensor,
-    head_size: int, cos_sin_cache: Tensor, is_neox: bool,
+    query: Tensor, key: Tensor | None, query_out: Tensor | None, key_out: Tensor | None,
+    positions: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool, time_pairs: int,
+    height_pairs: int, width_pairs: int, mrope_interleaved: bool,
 ) -> None: ...  # fmt: skip
 
 
-@compile_ops("rope", mutates=("query", "key"), function="apply_rope_with_cos_sin_cache")
-def _apply_rope_with_cos_sin_cache_inplace(
-    query: Tensor, key: Tensor, query_out: Tensor | None, key_out: Tensor | None, positions: Tensor,
-    head_size: int, cos_sin_cache: Tensor, is_neox: bool,
-) -> None: ...  # fmt: skip
+_op = partial(compile_ops, "rope")
+_cached = _op(mutates=("query_out", "key_out"))(_apply_rope_with_cos_sin_cache)
+_cached_inplace = _op(mutates=("query", "key"), name="apply_rope_with_cos_sin_cache_inplace")(
+    _apply_rope_with_cos_sin_cache
+)
+Key = TypeVar("Key", Tensor, None)
+
+
+def _like(query: Tensor, key: Key) -> tuple[Tensor, Key]:
+    return torch.empty_like(query), None if key is None else torch.empty_like(key)
 
 
 def apply_rope_with_cos_sin_cache(
-    positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor,
-    is_neox: bool = True,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    positions: Tensor, query: Tensor, key: Key, head_size: int, cos_sin_cache: Tensor,
+    is_neox: bool = True, *, mrope_section: Sequence[int] | None = None,
+    mrope_interleaved: bool = False,
+) -> tuple[Tensor, Key]:  # fmt: skip
     """Rotated copies of `query` and `key`, with the angles of `positions` [tokens] from a table.
 
-    query, key: [tokens, heads * head_size] or [tokens, heads, head_size].
+    query, key: [tokens, heads * head_size] or [tokens, heads, head_size]. `key` may be None.
     cos_sin_cache: [max_positions, rotary_dim], cosines then sines, fp32 or of the query's dtype.
+    mrope_section: for M-RoPE, how many pairs turn by each row of `positions` [3, tokens]. Then
+        rotary_dim is a multiple of 16, and heads are aligned to 8 elements and at most 512 wide.
+    mrope_interleaved: the three take pairs in turn, and the first takes any that are left.
     """
-    out = torch.empty_like(query), torch.empty_like(key)
-    _apply_rope_with_cos_sin_cache(query, key, *out, positions, head_size, cos_sin_cache, is_neox)
+    out = _like(query, key)
+    time, height, width = mrope_pairs("apply_rope_with_cos_sin_cache", mrope_section)
+    _cached(
+        query, key, *out, positions, head_size, cos_sin_cache, is_neox, time, height, width,
+        mrope_interleaved,
+    )  # fmt: skip
     return out
 
 
 def apply_rope_with_cos_sin_cache_inplace(
-    positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor,
-    is_neox: bool = True,
+    positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor,
+    is_neox: bool = True, *, mrope_section: Sequence[int] | None = None,
+    mrope_interleaved: bool = False,
 ) -> None:  # fmt: skip
     """`apply_rope_with_cos_sin_cache`, overwriting `query` and `key`."""
-    _apply_rope_with_cos_sin_cache_inplace(
-        query, key, None, None, positions, head_size, cos_sin_cache, is_neox
+    time, height, width = mrope_pairs("apply_rope_with_cos_sin_cache_inplace", mrope_section)
+    _cached_inplace(
+        query, key, None, None, positions, head_size, cos_sin_cache, is_neox, time, height, width,
+        mrope_interleaved,
+    )  # fmt: skip
+
+
+@_op(mutates=("query_out", "key_out"), in_place=[("query_out", "query"), ("key_out", "key")])
+def _apply_rope_with_tables(
+    query: Tensor, key: Tensor | None, query_out: Tensor, key_out: Tensor | None, positions: Tensor,
+    cos: Tensor, sin: Tensor, is_neox: bool, rotate_last: bool,
+) -> None: ...  # fmt: skip
+
+
+def apply_rope_with_tables(
+    positions: Tensor, query: Tensor, key: Key, cos: Tensor, sin: Tensor, is_neox: bool = True, *,
+    rotate_last: bool = False, out: tuple[Tensor, Key] | None = None,
+) -> tuple[Tensor, Key]:  # fmt: skip
+    """`apply_rope_with_cos_sin_cache` with two tables, each [max_positions, rotary_dim / 2].
+
+    query, key: [tokens, heads, d]. `key` may be None.
+    rotate_last: the last `rotary_dim` channels rotate, not the first.
+    out: the results, which may be `(query, key)` themselves.
+    """
+    query_out, key_out = out or _like(query, key)
+    _apply_rope_with_tables(
+        query, key, query_out, key_out, positions, cos, sin, is_neox, rotate_last
     )
+    return query_out, key_out

@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from aiter_like.jit.decorator import compile_ops
-from aiter_like.ops.kv_cache.gather import dequantize_mla_cache as dequantize_mla_cache
 
 
 @compile_ops(

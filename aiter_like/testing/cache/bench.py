@@ -17,9 +17,11 @@ from aiter_like.testing.cache.cases import (
     fused_arguments,
     run_and_check_fused,
 )
+from aiter_like.testing.formats import FP4
 from aiter_like.testing.reference import cast, rms_norm, rotate
 
 FP8 = torch.float8_e4m3fn
+_MXFP4: Arguments = {"cache_dtype": FP4, "group_size": 32}
 
 
 def _compiled_fused(a: Arguments) -> Work:
@@ -49,19 +51,20 @@ def fused(tokens: int, heads: int, **options: Any) -> Workload:
     a = fused_arguments("cuda", tokens=tokens, heads=heads, **options)
     values = [value for name, value in a.items() if name != "k_pe_cache"]
     latent, rope = 512, 64 * 2
-    fp8_row = latent + latent // 64
-    q_row = fp8_row if a["q_out"].itemsize == 1 else latent * 2
+    row_bytes = {torch.bfloat16: latent * 2, FP8: latent + latent // 64, FP4: 272}
+    q_row, k_row = row_bytes[a["q_out"].dtype], row_bytes[a["kv_cache"].dtype]
+    peer = Peer("torch.compile", "triton", partial(_compiled_fused, a))
     return Workload(
         run=partial(aiter_like.fused_qk_norm_rope_group_quant_concat_and_cache_mla, *values),
         check=partial(run_and_check_fused, a),
         bytes_read=tokens * (heads + 1) * (latent * 2 + rope),
-        bytes_written=tokens * (heads * (q_row + rope) + fp8_row + rope),
-        peers=(Peer("torch.compile", "triton", partial(_compiled_fused, a)),),
+        bytes_written=tokens * (heads * (q_row + rope) + k_row + rope),
+        peers=() if a["kv_cache"].dtype == FP4 else (peer,),
     )
 
 
-def gather(tokens: int) -> Workload:
-    a = fused_arguments("cuda", tokens=tokens, heads=1)
+def gather(tokens: int, **options: Any) -> Workload:
+    a = fused_arguments("cuda", tokens=tokens, heads=1, **options)
     aiter_like.fused_qk_norm_rope_group_quant_concat_and_cache_mla(**a)
     inputs = a["kv_cache"], a["slot_mapping"]
     run = partial(
@@ -70,7 +73,7 @@ def gather(tokens: int) -> Workload:
     return Workload(
         run=run,
         check=lambda: assert_same_bits(run(), reference.dequantize_mla_cache(*inputs)),
-        bytes_read=tokens * 520,
+        bytes_read=tokens * (272 if a["kv_cache"].dtype == FP4 else 520),
         bytes_written=tokens * 1024,
     )
 
@@ -82,5 +85,7 @@ ROWS = [
     Row("fused-4096x16", partial(fused, 4096, 16), 60),
     Row("fused-4096x128", partial(fused, 4096, 128), 420),
     Row("fused-4096x128-fp8q", partial(fused, 4096, 128, q_dtype=FP8)),
+    Row("fused-4096x128-mxfp4", partial(fused, 4096, 128, q_dtype=FP4, **_MXFP4)),
     Row("dequantize-262144", partial(gather, 262144)),
+    Row("dequantize-mxfp4-262144", partial(gather, 262144, **_MXFP4)),
 ]

@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any
 
+import torch
+
 import aiter_like
 from aiter_like.bench.harness import Peer, Row, Workload
 from aiter_like.bench.peers import flashinfer
@@ -53,6 +55,7 @@ ROWS = [
     Row("flash-1", partial(_flash, 1, cache_dtype=FP8), time_host=True),
     Row("flash-65536", partial(_flash, 65536)),
     Row("flash-fp8-65536", partial(_flash, 65536, cache_dtype=FP8)),
+    Row("flash-e5m2-65536", partial(_flash, 65536, cache_dtype=torch.float8_e5m2)),
     Row("transposed-65536", _transposed),
     Row("transposed-fp8-65536", partial(_transposed, cache_dtype=FP8)),
     Row("transposed-asm-65536", partial(_transposed, asm_layout=True)),

@@ -7,6 +7,7 @@ import aiter_like
 from aiter_like.bench.harness import Row, Workload
 from aiter_like.bench.timing import by_position
 from aiter_like.testing.cache.cases import Arguments
+from aiter_like.testing.formats import FP4
 from aiter_like.testing.paged.cases import FP8, run_and_check
 from aiter_like.testing.quantize import cases, reference
 
@@ -25,13 +26,21 @@ def groups(rows: int, width: int, **options: Any) -> Workload:
 
 def flashmla(layout: str, tokens: int) -> Workload:
     a = cases.flashmla_arguments("cuda", layout, tokens=tokens, page_size=64, whole_pages=True)
-    read = a["kv_c"].nbytes + a["k_pe"].nbytes
+    read = sum(a[name].nbytes for name in ("kv_c", "k_pe") if a[name] is not None)
     return _workload("quantize_and_cache_mla", a, read, tokens * a["kv_cache"].shape[-1])
+
+
+def gqa(layout: str, tokens: int) -> Workload:
+    a = cases.kv_arguments("cuda", layout, tokens=tokens, kv_heads=8, whole_pages=True)
+    written = tokens * 16 * (72 if layout == "nvfp4" else 132)
+    return _workload("quantize_and_cache_kv", a, 2 * a["key"].nbytes, written)
 
 
 def indexer(tokens: int, **options: Any) -> Workload:
     a = cases.indexer_arguments("cuda", tokens=tokens, page_size=64, whole_pages=True, **options)
-    return _workload("indexer_k_quant_and_cache", a, tokens * (256 + 8), tokens * 132)
+    return _workload(
+        "indexer_k_quant_and_cache", a, tokens * (256 + 8), tokens * a["kv_cache"].shape[-1]
+    )
 
 
 def indexer_gather(requests: int, length: int) -> Workload:
@@ -58,6 +67,13 @@ ROWS = [
     Row("groups-shuffled-16384x8192", partial(groups, 16384, 8192, shuffle_scale=True)),
     Row("flashmla-v32-233017", partial(flashmla, "flashmla_v32", 233017)),
     Row("flashmla-v4-262144", partial(flashmla, "flashmla_v4", 262144)),
+    Row("flashmla-v32-fp4-233017", partial(flashmla, "flashmla_v32_fp4", 233017)),
+    Row("flashmla-v41-262144", partial(flashmla, "flashmla_v41", 262144)),
+    Row("flashmla-v41-fp4-262144", partial(flashmla, "flashmla_v41_fp4", 262144)),
+    Row("mxfp4-262144", partial(flashmla, "mxfp4", 262144)),
+    Row("nvfp4-65536", partial(gqa, "nvfp4", 65536)),
+    Row("per-token-head-65536", partial(gqa, "fp8_per_token_head", 65536)),
+    Row("indexer-mxfp4-1048576", partial(indexer, 1048576, cache_dtype=FP4, group_size=32)),
     Row("indexer-1048576", partial(indexer, 1048576)),
     Row("indexer-preshuffled-1048576", partial(indexer, 1048576, preshuffle=True)),
     Row("indexer-gather-64x31775", partial(indexer_gather, 64, 31775)),

@@ -10,6 +10,10 @@ import aiter_like
 from aiter_like.bench.harness import Row, Workload
 from aiter_like.bench.peers import flashinfer
 from aiter_like.bench.timing import by_position
+from aiter_like.ops.kv_cache.norm_rope import (
+    fused_mla_norm_rope_and_cache,
+    fused_qk_norm_rope_and_cache,
+)
 from aiter_like.testing import assert_rounded_alike
 from aiter_like.testing.paged.cases import (
     FP8,
@@ -18,7 +22,7 @@ from aiter_like.testing.paged.cases import (
     run_and_check,
 )
 from aiter_like.testing.reference import cast
-from aiter_like.testing.rope import reference
+from aiter_like.testing.rope import norm_rope, reference
 
 
 def append(tokens: int, heads: int, **options: Any) -> Workload:
@@ -89,6 +93,25 @@ def rotate(name: str, tokens: int, heads: int = 32, kv_heads: int = 8) -> Worklo
     return Workload(run, check, size, size, peers=(flashinfer(name, *arguments),))
 
 
+def gqa_step(tokens: int, **options: Any) -> Workload:
+    """With Qwen3-8B's heads."""
+    a = norm_rope.gqa_arguments("cuda", tokens=tokens, heads=32, kv_heads=8, **options)
+    cached = (a["k"].numel() + a["v"].numel()) * a["key_cache"].itemsize
+    return Workload(
+        run=by_position(fused_qk_norm_rope_and_cache, a | {"k_out": None}),
+        check=partial(norm_rope.run_and_check_gqa, a),
+        bytes_read=sum(a[name].nbytes for name in "qkv"),
+        bytes_written=a["q"].nbytes + cached,
+    )
+
+
+def mla_step(tokens: int) -> Workload:
+    a = norm_rope.mla_arguments("cuda", tokens=tokens, heads=16)
+    read = sum(a[name].nbytes for name in ("q_pe", "kv_c", "k_pe"))
+    run = by_position(fused_mla_norm_rope_and_cache, a)
+    return Workload(run, partial(norm_rope.run_and_check_mla, a), read, read + tokens * 1152)
+
+
 ROWS = [
     Row("append-1x128", partial(append, 1, 128), 3.2, time_host=True),
     Row("append-128x16", partial(append, 128, 16), 4.6),
@@ -98,6 +121,12 @@ ROWS = [
     Row("append-gqa-21845x32", partial(append, 21845, 32, kv_heads=8, rope_dim=128, nope_dim=0)),
     Row("rope-fp8-13706x16", partial(quantize, 13706, 16)),
     Row("rope-concat-13706x16", partial(concat, 13706, 16)),
+    Row("qk-norm-1x32", partial(gqa_step, 1), time_host=True),
+    Row("qk-norm-128x32", partial(gqa_step, 128)),
+    Row("qk-norm-21845x32", partial(gqa_step, 21845)),
+    Row("qk-norm-fp8-21845x32", partial(gqa_step, 21845, cache_dtype=FP8)),
+    Row("mla-norm-128x16", partial(mla_step, 128)),
+    Row("mla-norm-83886x16", partial(mla_step, 83886)),
     Row("rope-1", partial(rotate, "apply_rope_pos_ids_inplace", 1), time_host=True),
     Row("rope-26214", partial(rotate, "apply_rope", 26214)),
     Row("rope-llama31-26214", partial(rotate, "apply_llama31_rope_pos_ids_inplace", 26214)),

@@ -2,20 +2,22 @@
 
 #include <cmath>
 
-#include "host/parts.h"
+#include "host/norm_rope.h"
 
 namespace aiter_like {
 namespace {
 
 using enum DType;
 
-// Rotates the first `rotary_dim` channels of x. Without `out` that is in place.
+// Rotates the first or the last `rotary_dim` channels of x. Without `out` that is in place.
 void add_rotated(PartList& parts, const TensorView& x, const OptionalTensor& out,
-                 int64_t rotary_dim, bool is_neox) {
+                 int64_t rotary_dim, bool is_neox, bool are_last = false) {
   const int64_t rest = x.size(2) - rotary_dim;
-  parts.add(columns(x, 0, rotary_dim), columns(out.value_or(x), 0, rotary_dim),
+  const int64_t start = are_last ? rest : 0, rest_start = are_last ? 0 : rotary_dim;
+  parts.add(columns(x, start, rotary_dim), columns(out.value_or(x), start, rotary_dim),
             {rotation(is_neox)});
-  if (out) parts.add(columns(x, rotary_dim, rest), columns(*out, rotary_dim, rest), {});
+  if (out && out->data != x.data)
+    parts.add(columns(x, rest_start, rest), columns(*out, rest_start, rest), {});
 }
 
 void check_out(const OptionalTensor& out, const TensorView& x) {
@@ -95,30 +97,62 @@ TensorView split_heads(const TensorView& x, Dim tokens, Dim head_size) {
   return split;
 }
 
-void apply_rope_with_cos_sin_cache(const Call& call, const TensorView& query, const TensorView& key,
-                                   const OptionalTensor& query_out, const OptionalTensor& key_out,
-                                   const TensorView& positions, int64_t head_size,
-                                   const TensorView& cos_sin_cache, bool is_neox) {
+// Without outputs it works in place. M-RoPE takes the kernel that can also normalise.
+AL_OP(apply_rope_with_cos_sin_cache, const TensorView& query, const OptionalTensor& key,
+      const OptionalTensor& query_out, const OptionalTensor& key_out, const TensorView& positions,
+      int64_t head_size, const TensorView& cos_sin_cache, bool is_neox, int64_t time_pairs,
+      int64_t height_pairs, int64_t width_pairs, bool mrope_interleaved) {
   const auto [max_positions, dim] = check(cos_sin_cache).dims("max_positions", "rotary_dim");
-  const Dim head("head_size", head_size), tokens = check(positions).dims("tokens")[0];
+  const bool has_axes = (time_pairs || height_pairs || width_pairs) && positions.rank == 2;
+  const Dim head("head_size", head_size);
+  const Dim tokens =
+      has_axes ? Dim("tokens", positions.size(1)) : check(positions).dims("tokens")[0];
   check(cos_sin_cache)
       .require(dim > 0 && dim % 2 == 0 && dim <= head_size,
                "have an even, positive width of at most ", head, ", got ", dim.size);
   check(query).dtype(k16Bit);
-  check(key).dtype_of(query);
+  const auto for_both = [&](auto add) {
+    for (const auto& [x, out] : {std::pair{OptionalTensor(query), query_out}, {key, key_out}}) {
+      if (!x) continue;
+      check(*x).dtype_of(query);
+      const TensorView heads = split_heads(*x, tokens, head);
+      check_out(out, *x);
+      add(heads, out ? split_heads(*out, tokens, head) : heads);
+    }
+  };
+  if (has_axes) {
+    NormRopeParts parts(call, query.dtype, tokens, positions, cos_sin_cache, is_neox,
+                        {time_pairs, height_pairs, width_pairs, mrope_interleaved}, 0);
+    for_both([&](const TensorView& x, const TensorView& out) { parts.add(x, out, {}, true); });
+    return parts.launch();
+  }
   TableRopeParams p{};
   PartList parts(call, p, tokens);
-  const auto add = [&](const TensorView& x, OptionalTensor out) {
-    const TensorView heads = split_heads(x, tokens, head);
-    check_out(out, x);
-    if (out) out = split_heads(*out, tokens, head);
-    add_rotated(parts, heads, out, dim, is_neox);
-  };
-  add(query, query_out);
-  add(key, key_out);
+  for_both([&, dim = dim](const TensorView& x, const TensorView& out) {
+    add_rotated(parts, x, out, dim, is_neox);
+  });
   launch_with_table(call, p, tokens, positions, cos_sin_cache, query.dtype, dim, is_neox);
 }
-AL_EXPORT(apply_rope_with_cos_sin_cache);
+
+AL_OP(apply_rope_with_tables, const TensorView& query, const OptionalTensor& key,
+      const TensorView& query_out, const OptionalTensor& key_out, const TensorView& positions,
+      const TensorView& cos, const TensorView& sin, bool is_neox, bool rotate_last) {
+  const auto [tokens, heads, head_dim] = check(query).dims("tokens", "heads", "head_dim");
+  const int64_t dim = 2 * check(cos).dims("max_positions", "rotary_dim/2")[1];
+  check(cos).require(dim > 0 && dim <= head_dim, "be 1 to ", head_dim / 2, " wide, got ", dim / 2);
+  check(query).dtype(k16Bit).dense_rows();
+  check_out(query_out, query);
+  call.require(!key == !key_out, "out must have a key exactly if key is given");
+  TableRopeParams p{};
+  PartList parts(call, p, tokens);
+  add_rotated(parts, query, query_out, dim, is_neox, rotate_last);
+  if (key) {
+    check(*key).shape({tokens, any("kv_heads"), head_dim}).dtype_of(query).dense_rows();
+    check_out(key_out, *key);
+    add_rotated(parts, *key, key_out, dim, is_neox, rotate_last);
+  }
+  launch_with_tables(call, p, tokens, positions, cos, sin, query.dtype, dim, is_neox);
+}
 
 // ---- Queries and keys that come as a rotary part and a plain ("nope") part.
 
