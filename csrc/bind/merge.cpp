@@ -1,6 +1,6 @@
 #include "params/merge.h"
 
-#include "host/call.h"
+#include "host/schedule.h"
 
 namespace aiter_like {
 namespace {
@@ -18,7 +18,7 @@ void check_result(const Call&, const TensorView& out, const TensorView& lse,
                ", got ", width.size)
       .dense_rows(16 / out.item_bytes);
   check(lse).shape({tokens, heads}).dtype({kF32});
-  if (sinks) check(*sinks).shape({heads}).dtype({kF32}).contiguous();
+  checked_sinks(sinks, heads);
 }
 AL_EXPORT(check_result);
 
@@ -49,7 +49,7 @@ void merge_attention(const Call& call, const TensorView& out_a, const TensorView
           .other_lse = strided<3>(is_stack ? lse_b : lse_b.unsqueeze(0)),
           .out = strided<2>(out),
           .lse = strided<2>(lse),
-          .sinks = sinks ? sinks->as<float>() : nullptr,
+          .sinks = checked_sinks(sinks, heads),
           .heads = FastDiv::by(heads),
           .rows = call.count("tokens * heads", tokens * heads),
           .others = is_stack ? call.count("parts", out_b.size(0)) : 1,

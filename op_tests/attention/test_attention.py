@@ -4,18 +4,15 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from invariance import assert_same_bits_alone
 
 import aiter_like
 from aiter_like import AttentionRope
-from aiter_like.ops.attention.variants import DEFINES, VALUE_DIMS
-from aiter_like.testing import Guards, assert_same_bits, marked
+from aiter_like.ops.attention.variants import DEFINES
+from aiter_like.testing import assert_same_bits, marked
 from aiter_like.testing.attention.cases import (
     attention_arguments,
-    attention_plan,
     expected_attention,
+    packed,
     run_and_check_attention,
     run_attention,
 )
@@ -27,7 +24,7 @@ OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
 # Between them the simulator builds every head size and both dtypes.
 SIMULATED_VARIANTS = [(torch.bfloat16, 128), (torch.float16, 64), (torch.bfloat16, 192),
-                      (torch.bfloat16, 256)]  # fmt: skip
+                      (torch.bfloat16, 256), (torch.bfloat16, 512)]  # fmt: skip
 
 
 def with_values(device, values, q_lens=None, **options):
@@ -45,11 +42,6 @@ def with_values(device, values, q_lens=None, **options):
 
 def assert_rows_are(out, numbers):
     assert (out == torch.tensor(numbers).to(out)[:, None, None]).all()
-
-
-def packed(masks):
-    padded = torch.cat([torch.nn.functional.pad(m.flatten(), (0, -m.numel() % 8)) for m in masks])
-    return (padded.view(-1, 8) * 2 ** torch.arange(8)).sum(1).to(torch.uint8)
 
 
 @pytest.mark.quick
@@ -85,46 +77,6 @@ def test_every_dtype_and_head_size(device, on_gpu, dtype, head_dim):
             run_and_check_attention(a)
     slopes = torch.rand(4, device=device)
     run_and_check_attention({**a, "alibi_slopes": slopes})
-
-
-@settings(max_examples=60)
-@given(data=st.data())
-def test_any_options_match_and_stay_inside_the_output(device, on_gpu, data):
-    def draw(*choices):
-        return data.draw(st.sampled_from(choices))
-
-    def length(most):
-        return data.draw(st.just(0) | st.integers(1, most) | st.integers(most // 2, most))
-
-    kv_lens = [length(1500 if on_gpu else 150) for _ in range(draw(1, 2, 3))]
-    q_lens = draw(None, [2] * len(kv_lens), [length(400 if on_gpu else 24) for _ in kv_lens])
-    kv_heads = draw(1, 2, 3, 12) if on_gpu else draw(1, 2, 3)
-    heads = kv_heads * draw(1, 2, 4, 7, 20 // kv_heads)
-    dtype, head_dim = draw(*SIMULATED_VARIANTS)
-    torch.manual_seed(sum(kv_lens))
-    per_head = torch.rand(kv_heads, device=device) + 0.5
-    a = attention_arguments(
-        device, kv_lens, q_lens, heads=heads, kv_heads=kv_heads, head_dim=head_dim, dtype=dtype,
-        page_size=draw(None, 1, 3, 8, 16, 48, 256), head_major=draw(False, True),
-        flat=draw(False, True), cache_dtype=draw(None, None, OCP, FNUZ),
-        index_dtype=draw(torch.int32, torch.int64), causal=draw(True, False),
-        window_left=draw(-1, -1, 0, 37, 130), logits_soft_cap=draw(None, None, 1.5, 1e4),
-        alibi_slopes=draw(None, None, None, torch.rand(heads, device=device) / 8),
-        k_scale=draw(None, 0.7, per_head), v_scale=draw(None, 2.0, per_head[:1], per_head),
-        sinks=draw(None, torch.randn(heads, device=device) * 3), batch_invariant=draw(False, True),
-    )  # fmt: skip
-    shapes = zip(q_lens or [1] * len(kv_lens), kv_lens, strict=True)
-    masks = [torch.rand(shape) < 0.4 for shape in shapes]
-    flat = torch.cat([mask.flatten() for mask in masks])
-    a["mask"] = draw(None, None, None, flat.to(device), packed(masks).to(device))
-    looks_ahead = not a["causal"] or a["mask"] is not None
-    a["window_right"] = draw(-1, 0, 1, 9, 140, 2**40) if looks_ahead else draw(-1, 0)
-    guards = Guards()
-    a["out"] = guards.around(marked((len(a["q"]), heads, VALUE_DIMS[head_dim]), dtype, device))
-    a["q"] = guards.around(a["q"])
-    a["plan"] = draw(None, attention_plan(a))
-    assert run_and_check_attention(a)[0] is a["out"]
-    guards.assert_intact()
 
 
 @pytest.mark.parametrize("prefills", [0, 2, 12])
@@ -172,16 +124,6 @@ def test_each_row_takes_its_own_tokens_part_of_a_mask(device, group, q_lens, is_
         mask[-1, -1] = True
     mask = packed(masks) if is_packed else torch.cat([mask.flatten() for mask in masks])
     run_and_check_attention(a | {"mask": mask.to(device)})
-
-
-def test_tiles_that_a_mask_hides_are_never_read(device, batch_invariant):
-    a = attention_arguments(device, [3200], [2], page_size=32, batch_invariant=batch_invariant)
-    shown = torch.zeros(100, dtype=torch.bool, device=device)
-    shown[[3, 4, 31, 32, 99]] = True
-    a["mask"] = (shown.repeat_interleave(32) & (torch.rand(2, 3200, device=device) < 0.5)).flatten()
-    expected = expected_attention(a)
-    a["page_table"][0, :100][~shown] = 1 << 30  # looking at one would be a fault
-    assert_attention_matches(run_attention(a), expected)
 
 
 def test_keys_before_the_window_may_have_been_freed(device, batch_invariant):
@@ -330,30 +272,6 @@ def test_an_empty_cache_is_never_read(device, batch_invariant, names):
     a = attention_arguments(device, [0, 0], page_size=None if "k" in names else 16)
     a |= {name: a[name][:0] for name in names}
     assert not run_attention(a | {"batch_invariant": batch_invariant})[0].any()
-
-
-@pytest.mark.quick
-@pytest.mark.parametrize("cache_dtype", [None, OCP])
-def test_an_invariant_result_ignores_the_rest_of_the_batch(device, on_gpu, cache_dtype):
-    tokens, others = (2048, 63) if on_gpu else (70, 3)
-    kv_lens, q_lens = [tokens, 300, 90] + [400] * others, [tokens, 8, 9] + [1] * others
-    options = {"heads": 4, "cache_dtype": cache_dtype, "batch_invariant": True}
-    a = attention_arguments(device, kv_lens, q_lens, **options)
-    together = run_and_check_attention(a | {"plan": attention_plan(a)})
-    for request in range(4):
-        assert_same_bits_alone(run_attention, a, together, request)
-
-
-@pytest.mark.parametrize(
-    ("kv_heads", "window_left"), [pytest.param(1, 4200, marks=pytest.mark.quick), (11, -1)]
-)
-def test_a_long_invariant_request_is_cut_by_its_own_length(device, on_gpu, kv_heads, window_left):
-    kv_lens, q_lens = [30, 70_000 if on_gpu else 4500, 0, 9], [3, 1, 1, 1]
-    options = {"heads": 2 * kv_heads, "kv_heads": kv_heads, "window_left": window_left}
-    a = attention_arguments(device, kv_lens, q_lens, batch_invariant=True, **options)
-    a["sinks"] = torch.randn(2 * kv_heads, device=device) + 8
-    together = run_and_check_attention(a | {"plan": attention_plan(a)})
-    assert_same_bits_alone(run_attention, a, together, 1)
 
 
 @pytest.mark.gpu

@@ -23,7 +23,7 @@ from aiter_like.testing.mla.cases import assert_attention_matches
     [
         ("q", lambda t: t[0], ValueError, "q must have 3 axes"),
         ("q", lambda t: t.float(), TypeError, "q must .*float32"),
-        ("q", lambda t: t[..., :96], ValueError, "q must have a head_dim of 64, .*got 96"),
+        ("q", lambda t: t[..., :92], ValueError, "head_dim and value_dim must .*got 92 and 128"),
         ("q", lambda t: t[:, :7], ValueError, "q must .*multiple of k_cache's 2, got 7"),
         ("k_cache", lambda t: t.half(), TypeError, "k_cache must .*float16"),
         ("k_cache", lambda t: t.repeat(1, 1, 1, 2)[..., 1:129], ValueError, "k_cache must"),

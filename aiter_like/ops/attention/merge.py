@@ -29,17 +29,19 @@ def merge_attention(
     *,
     sinks: Tensor | None = None,
     out: Tensor | None = None,
+    lse: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The attention output and lse over two disjoint sets of keys, from those over each.
 
     out_a, out_b, out: [tokens, heads, d] in bf16, fp16 or fp32; d is a multiple of 8. `out` may be
         either input.
-    lse_a, lse_b: fp32 [tokens, heads], natural log. Where one is -inf, its output is not used.
-    sinks: fp32 [heads]. They scale the output and stay out of lse, so give them to the last merge
-        only, and not to the attention calls before it.
+    lse_a, lse_b, lse: fp32 [tokens, heads], natural log. Where an input's is -inf, its output is
+        not used.
+    sinks: [heads], fp32 or 16-bit. They scale the output and stay out of lse, so give them to the
+        last merge only, and not to the attention calls before it.
     """
     out = out_a.new_empty(out_a.shape) if out is None else out
-    lse = out_a.new_empty(out_a.shape[:2], dtype=torch.float32)
+    lse = out_a.new_empty(out_a.shape[:2], dtype=torch.float32) if lse is None else lse
     _merge_attention(out_a, lse_a, out_b, lse_b, sinks, out, lse, False)
     return out, lse
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,8 +19,10 @@ _BYTES_PER_WORK_TILE, _BLOCKS_PER_COMPUTE_UNIT, _FEWEST_TILE_ROWS = 64, 4, 16
 # What a plan must share with a call. Sparse MLA has the first five, and MLA the first seven.
 _SETTINGS = (
     "head_dim", "batch", "num_tokens", "num_heads", "batch_invariant", "qo_indptr", "causal",
-    "dtype", "num_kv_heads", "window_left", "window_right",
+    "dtype", "num_kv_heads", "window_left", "window_right", "value_dim", "chunk_size",
+    "bidirectional_ranges", "max_query_len",
 )  # fmt: skip
+_GIVEN = "<a tensor>"
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class AttentionPlan:
     """The result of `plan_attention`. Its contents are private."""
 
     _schedule: Tensor
-    _settings: tuple[object, ...]
+    _settings: tuple[Any, ...]
 
 
 def _count_compute_units(gpu: int) -> int:
@@ -50,17 +53,22 @@ def _new_schedule(like: Tensor, work_tiles: int, per_compute_unit: int) -> Tenso
 
 def indptr_setting(qo_indptr: Tensor | None, batch_invariant: bool) -> str | None:
     """A batch-invariant plan may hold a second schedule, but only if it had a `qo_indptr`."""
-    return "<a tensor>" if batch_invariant and qo_indptr is not None else None
+    return _GIVEN if batch_invariant and qo_indptr is not None else None
 
 
-def schedule_of(op: str, plan: AttentionPlan, *settings: object) -> Tensor:
+def range_settings(causal: bool | Tensor, ranges: Tensor | None) -> tuple[bool | str, str | None]:
+    """What a plan notes of `causal` and `bidirectional_ranges`. A kernel checks their values."""
+    return _GIVEN if isinstance(causal, Tensor) else causal, None if ranges is None else _GIVEN
+
+
+def schedule_of(op: str, plan: AttentionPlan, *settings: object, name: str = "plan") -> Tensor:
     """The plan's schedule, if it was made with these, the first of `_SETTINGS`."""
     if not isinstance(plan, AttentionPlan):
-        raise TypeError(f"{op}: plan must come from plan_attention, got {type(plan).__name__}")
+        raise TypeError(f"{op}: {name} must come from plan_attention, got {type(plan).__name__}")
     if plan._settings[: len(settings)] != settings:
-        for name, wanted, planned in zip(_SETTINGS, settings, plan._settings, strict=False):
+        for setting, wanted, planned in zip(_SETTINGS, settings, plan._settings, strict=False):
             if planned != wanted:
-                raise ValueError(f"{op}: plan must have {name}={wanted}, got {planned}")
+                raise ValueError(f"{op}: {name} must have {setting}={wanted}, got {planned}")
     return plan._schedule
 
 
@@ -78,7 +86,9 @@ def _plan_attention(
 
 def _plan_gqa_attention(
     kv_lens: Tensor, qo_indptr: Tensor | None, num_tokens: int, num_heads: int, num_kv_heads: int,
-    causal: bool, window_left: int, window_right: int, batch_invariant: bool, schedule: Tensor,
+    is_causal: bool, causal: Tensor | None, window_left: int, window_right: int, chunk_size: int,
+    bidirectional_ranges: Tensor | None, max_query_len: int, batch_invariant: bool,
+    schedule: Tensor,
 ) -> None: ...  # fmt: skip
 
 
@@ -95,12 +105,17 @@ def plan_attention(
     num_heads: int,
     num_kv_heads: int = 1,
     head_dim: int | None = None,
+    value_dim: int | None = None,
     dtype: torch.dtype = torch.bfloat16,
     qo_indptr: Tensor | None = None,
-    causal: bool = True,
+    causal: bool | Tensor = True,
     window_left: int = -1,
     window_right: int = -1,
+    chunk_size: int = 0,
+    bidirectional_ranges: Tensor | None = None,
+    max_query_len: int | None = None,
     batch_invariant: bool = False,
+    out: AttentionPlan | None = None,
 ) -> AttentionPlan:
     """Schedules a step's attention once, for all of its layers to take as `plan=`.
 
@@ -108,11 +123,16 @@ def plan_attention(
     layer. Planning runs on the device, never synchronises, and can be captured in a graph. The plan
     holds the lengths as they are when it runs: using it after they change is a fault.
 
-    kv_lens, qo_indptr, causal, window_left, window_right, batch_invariant: as the attention call
-        will have them. For a call with a `mask`, `causal` is False.
+    kv_lens, qo_indptr, causal, window_left, window_right, chunk_size, bidirectional_ranges,
+        batch_invariant: as the attention call will have them. For a call with a `mask`, `causal`
+        is False unless the call sets it.
+    max_query_len: as in `paged_attention`, where it takes the place of the call's.
     num_tokens, num_heads: the first two axes of its queries.
     head_dim, dtype: the width and dtype of the queries of `paged_attention` or `ragged_attention`.
         Without `head_dim` the plan is for `mla_attention`, in either dtype.
+    value_dim: by default `head_dim`, but 128 with a `head_dim` of 192.
+    out: an earlier plan with the same settings and batch size. It is rewritten, so that a graph
+        which captured calls with it follows.
     """
     (batch,) = checked_shape("plan_attention", "kv_lens", kv_lens, 1)
     window = window_left, window_right
@@ -130,22 +150,36 @@ def plan_attention(
         raise ValueError(
             f"plan_attention: num_kv_heads must divide num_heads={num_heads}, got {num_kv_heads}"
         )
-    queries = qo_indptr, num_tokens, num_heads
-    if head_dim is None:
-        work_tiles = batch * (_FIXED_SPLITS + 2 if batch_invariant else 1)
-        work_tiles += num_tokens * num_heads // _FEWEST_TILE_ROWS
-        schedule = _new_schedule(kv_lens, work_tiles, 2 * _BLOCKS_PER_COMPUTE_UNIT)
-        _plan_attention(kv_lens, *queries, causal, batch_invariant, schedule)
-    else:
-        native = _PLAN_GQA[checked_variant("plan_attention", dtype, head_dim)]
-        # A prefill tile has 128 rows or more; decode tiles add at most one for each request.
-        work_tiles = 2 * num_kv_heads * (batch + 2) + num_tokens * num_heads // 128
-        if batch_invariant:  # which schedules requests with few tokens apart
-            work_tiles += (_FIXED_SPLITS + 1) * num_kv_heads * (batch + 2)
-        schedule = _new_schedule(kv_lens, work_tiles, 3 * _BLOCKS_PER_COMPUTE_UNIT)
-        native(kv_lens, *queries, num_kv_heads, causal, *window, batch_invariant, schedule)
+    if head_dim is not None and value_dim is None:
+        value_dim = 128 if head_dim == 192 else head_dim
+    is_causal, has_ranges = range_settings(causal, bidirectional_ranges)
     settings = (
         head_dim, batch, num_tokens, num_heads, batch_invariant,
-        indptr_setting(qo_indptr, batch_invariant), causal, dtype, num_kv_heads, *window,
+        indptr_setting(qo_indptr, batch_invariant), is_causal, dtype, num_kv_heads, *window,
+        value_dim, chunk_size, has_ranges, max_query_len,
     )  # fmt: skip
-    return AttentionPlan(schedule, settings)
+    schedule = None if out is None else schedule_of("plan_attention", out, *settings, name="out")
+    queries = qo_indptr, num_tokens, num_heads
+    if head_dim is None or value_dim is None:
+        if isinstance(causal, Tensor) or chunk_size or has_ranges:
+            raise ValueError(
+                "plan_attention: without head_dim the plan is for MLA, which takes no tensor as "
+                "causal, no chunk_size and no bidirectional_ranges"
+            )
+        work_tiles = batch * (_FIXED_SPLITS + 2 if batch_invariant else 1)
+        work_tiles += num_tokens * num_heads // _FEWEST_TILE_ROWS
+        if schedule is None:
+            schedule = _new_schedule(kv_lens, work_tiles, 2 * _BLOCKS_PER_COMPUTE_UNIT)
+        _plan_attention(kv_lens, *queries, causal, batch_invariant, schedule)
+    else:
+        native = _PLAN_GQA[checked_variant("plan_attention", dtype, head_dim, value_dim)]
+        # A prefill tile has 64 rows or more; decode tiles add at most one for each request.
+        work_tiles = 2 * num_kv_heads * (batch + 2) + num_tokens * num_heads // 64
+        if schedule is None:
+            schedule = _new_schedule(kv_lens, work_tiles, 3 * _BLOCKS_PER_COMPUTE_UNIT)
+        flags = (False, causal) if isinstance(causal, Tensor) else (causal, None)
+        native(
+            kv_lens, *queries, num_kv_heads, *flags, *window, chunk_size, bidirectional_ranges,
+            max_query_len or 0, batch_invariant, schedule,
+        )  # fmt: skip
+    return out or AttentionPlan(schedule, settings)

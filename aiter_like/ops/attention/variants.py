@@ -1,11 +1,12 @@
-"""The attention family is a module for each dtype and head size, so that a first call is quick."""
+"""The attention family is a module for each dtype and each of a few widths, so that a first call is
+quick. A module also serves narrower heads."""
 
 import torch
 
-VALUE_DIMS = {64: 64, 128: 128, 192: 128, 256: 256}  # by the width of queries and keys
+VALUE_DIMS = {64: 64, 128: 128, 192: 128, 256: 256, 512: 512}  # by the width of queries and keys
 
 _DTYPES = (torch.bfloat16, torch.float16)
-_E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 
 Variant = tuple[torch.dtype, int]
 
@@ -17,14 +18,20 @@ DEFINES: dict[Variant, tuple[str, ...]] = {
 } | {(torch.bfloat16, 128): ()}
 
 
-def checked_variant(op: str, dtype: torch.dtype, head_dim: int, out: object = None) -> Variant:
-    """e4m3 queries take the module of a 16-bit `out`, and otherwise that of bf16."""
+def checked_variant(
+    op: str, dtype: torch.dtype, head_dim: int, value_dim: int, out: object = None
+) -> Variant:
+    """fp8 queries take the module of a 16-bit `out`, and otherwise that of bf16."""
     if dtype not in _DTYPES:
-        if dtype not in _E4M3:
-            raise TypeError(f"{op}: q must have dtype bfloat16, float16 or e4m3, got {dtype}")
+        if dtype not in FP8:
+            raise TypeError(f"{op}: q must have dtype bfloat16, float16 or fp8, got {dtype}")
         is_fp16 = isinstance(out, torch.Tensor) and out.dtype == torch.float16
         dtype = torch.float16 if is_fp16 else torch.bfloat16
-    head_dim = int(head_dim)  # a trace may have made it symbolic
-    if head_dim not in VALUE_DIMS:
-        raise ValueError(f"{op}: q must have a head_dim of 64, 128, 192 or 256, got {head_dim}")
-    return dtype, head_dim
+    if head_dim > 0 and value_dim > 0 and head_dim % 8 == value_dim % 8 == 0:
+        for key_width, value_width in VALUE_DIMS.items():
+            if head_dim <= key_width and value_dim <= value_width:
+                return dtype, key_width
+    raise ValueError(
+        f"{op}: head_dim and value_dim must be multiples of 8 up to 512, "
+        f"got {head_dim} and {value_dim}"
+    )

@@ -22,6 +22,7 @@ def attention_arguments(
     heads: int = 8,
     kv_heads: int = 2,
     head_dim: int = 128,
+    value_dim: int | None = None,
     page_size: int | None = 16,
     head_major: bool = False,
     flat: bool = False,
@@ -39,7 +40,7 @@ def attention_arguments(
 
     def keys_and_values(unused: Tensor) -> list[Tensor]:
         both = []
-        for width in (head_dim, VALUE_DIMS[head_dim]):
+        for width in (head_dim, value_dim or VALUE_DIMS.get(head_dim, head_dim)):
             rows = torch.randn(*unused.shape, kv_heads, width, dtype=dtype, device=device)
             rows[unused.to(device)] = torch.nan
             if head_major:
@@ -78,6 +79,12 @@ def attention_arguments(
     }
 
 
+def packed(masks: Sequence[Tensor]) -> Tensor:
+    """The requests' masks as one flat mask of bits."""
+    padded = torch.cat([torch.nn.functional.pad(m.flatten(), (0, -m.numel() % 8)) for m in masks])
+    return (padded.view(-1, 8) * 2 ** torch.arange(8)).sum(1).to(torch.uint8)
+
+
 def op_name(arguments: Arguments) -> str:
     return "ragged_attention" if "k" in arguments else "paged_attention"
 
@@ -89,7 +96,7 @@ def run_attention(arguments: Arguments) -> tuple[Tensor, Tensor]:
 
 
 def expected_attention(arguments: Arguments) -> tuple[Tensor, Tensor]:
-    relevant = arguments.keys() - {"plan", "batch_invariant", "out"}
+    relevant = arguments.keys() - {"plan", "batch_invariant", "max_query_len", "out", "lse"}
     result: tuple[Tensor, Tensor] = getattr(reference, op_name(arguments))(
         **{name: arguments[name] for name in relevant}
     )
@@ -112,19 +119,24 @@ def run_and_check_attention(arguments: Arguments) -> tuple[Tensor, Tensor]:
     return result
 
 
-def attention_plan(a: Arguments) -> aiter_like.AttentionPlan:
+_PLANNED = (
+    "qo_indptr", "window_left", "window_right", "chunk_size", "bidirectional_ranges",
+    "max_query_len", "batch_invariant",
+)  # fmt: skip
+
+
+def attention_plan(a: Arguments, **options: Any) -> aiter_like.AttentionPlan:
     tokens, heads, head_dim = a["q"].shape
+    *_, kv_heads, value_dim = a["v" if "k" in a else "v_cache"].shape
     return aiter_like.plan_attention(
         a["kv_indptr"].diff() if "k" in a else a["kv_lens"],
         num_tokens=tokens,
         num_heads=heads,
-        num_kv_heads=a["k" if "k" in a else "k_cache"].shape[-2],
+        num_kv_heads=kv_heads,
         head_dim=head_dim,
+        value_dim=value_dim,
         dtype=a["q"].dtype,
-        causal=a.get("causal", True) and a.get("mask") is None,
-        **{
-            name: a[name]
-            for name in ("qo_indptr", "window_left", "window_right", "batch_invariant")
-            if name in a
-        },
+        causal=reference.causal_of(a.get("causal"), a.get("mask")),
+        **{name: a[name] for name in _PLANNED if name in a},
+        **options,
     )

@@ -52,12 +52,12 @@ using GqaKernels = KernelTable<AL_ELEMENT, AttentionParams, kRagged | kWindow | 
   Fp8Row<2, PortableDecode,  kDecode  | kFp8GqaOptions, kHasFp8Decode>,
      Row<2, PortableDecode,  kDecode  | kAnyGqaOption>,
 #if AL_HOPPER_KERNELS
-     Row<4, Sm90Prefill,     kPrefill | k16BitRows>,
-     Row<5, Sm90Prefill,     kPrefill | kNativeFp8>,
-     Row<6, Sm90Prefill,     kPrefill | kNativeFp8 | kFp8Queries>,
+     Row<4, Sm90Prefill,     kPrefill | k16BitRows, AL_KEY_DIM <= 256>,
+     Row<5, Sm90Prefill,     kPrefill | kNativeFp8, AL_KEY_DIM <= 256>,
+     Row<6, Sm90Prefill,     kPrefill | kNativeFp8 | kFp8Queries, AL_KEY_DIM <= 256>,
 #endif
-  Fp8Row<3, PortablePrefill, kPrefill | kFp8GqaOptions, kHasFp8Prefill>,
-     Row<3, PortablePrefill, kPrefill | kAnyGqaOption>>;
+  Fp8Row<3, PortablePrefill, kPrefill | kFp8GqaOptions | kInvariant, kHasFp8Prefill>,
+     Row<3, PortablePrefill, kPrefill | kAnyGqaOption | kInvariant>>;
 // clang-format on
 
 }  // namespace aiter_like

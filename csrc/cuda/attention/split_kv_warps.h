@@ -158,9 +158,9 @@ struct SplitKvWarps {
       if (lane_id() == 0) {
         metadata.rows = rows, metadata.next = tile.next;
         if (Format::kHasFp8) metadata.has_fp8_output = Format::has_fp8_output(p, tile);
-        metadata.value_scale = p.value_scale.of(tile.kv_head());
+        metadata.value_scale = p.value_scale.of(tile);
       }
-      const float scale = p.score_scale.of(tile.kv_head());
+      const float scale = p.score_scale.of(tile);
       const auto& accumulator = warp.attend(scale);
       sync_wave();
       store_partial(accumulator, scale, metadata.value_scale, metadata.rows,
@@ -170,7 +170,9 @@ struct SplitKvWarps {
       for (uint32_t task = rank * kWaveSize + lane_id(); task < metadata.rows * kRunsPerRow;
            task += tile_warps.size * kWaveSize) {
         const int row = task / kRunsPerRow;
-        merge(p, shared, tile_warps, row, task % kRunsPerRow * kRun, metadata);
+        const int column = task % kRunsPerRow * kRun;
+        if (!Format::kIsNarrow || column < p.output.width)
+          merge(p, shared, tile_warps, row, column, metadata);
       }
       index = uniform(metadata.next);
       if (index >= 0) tile_warps.sync();

@@ -31,8 +31,8 @@ using GqaKernels = KernelTable<AL_ELEMENT, AttentionParams, kRagged | kWindow | 
      Row<1, PortableDecode,  kDecode  | kAnyGqaOption>,
      Row<2, PingPong,        kPrefill | kAnyFormat, kHasPingPong>,
   Fp8Row<2, PingPong,        kPrefill, kHasPingPong>,
-  Fp8Row<3, PortablePrefill, kPrefill | kFp8GqaOptions>,
-     Row<3, PortablePrefill, kPrefill | kAnyGqaOption>>;
+  Fp8Row<3, PortablePrefill, kPrefill | kFp8GqaOptions | kInvariant>,
+     Row<3, PortablePrefill, kPrefill | kAnyGqaOption | kInvariant>>;
 // clang-format on
 
 // A decode block may need all the registers of one of a compute unit's four SIMDs.

@@ -11,7 +11,7 @@ constexpr int stages_for(int) { return 1; }
 // A row to copy, or with a null address zeros. Reading those saves clearing registers and branching
 // round each load.
 struct CopySource {
-  alignas(16) static constexpr char kZeros[256 * sizeof(bf16)] = {};  // the widest head
+  alignas(16) static constexpr char kZeros[512 * sizeof(bf16)] = {};  // the widest head
 
   const char* bytes;
 

@@ -80,6 +80,12 @@ inline void allow_fixed_splits(const Call& call, const Requests& requests, int m
              int64_t{requests.batch} * heads * shape.fixed_splits);
 }
 
+// For a batch-invariant schedule whose kernel holds `columns` of each row's result.
+inline void allow_segments(ScheduleShape& shape, int log2_keys, int columns) {
+  shape.log2_segment = log2_keys, shape.partial_rows = 1;
+  shape.fold_floats = shape.tile_rows * round_up(columns, 128) * 5 / 4;
+}
+
 inline PlanParams allocate_plan(BumpAllocator& memory, const Requests& requests,
                                 const ScheduleShape& shape, bool batch_invariant) {
   const int heads = requests.heads.divisor;
@@ -117,29 +123,49 @@ struct Plans {
   const PlanParams* end() const { return each + count; }
 };
 
-inline AttentionOutput checked_output(const Call& call, const TensorView& out,
-                                      const OptionalTensor& lse, const OptionalTensor& sinks,
-                                      const PlanParams& plan, Dim tokens, Dim heads, Dim width) {
+inline Sinks checked_sinks(const OptionalTensor& sinks, Dim heads) {
+  if (!sinks) return {};
+  check(*sinks).shape({heads}).dtype({DType::kF32, DType::kBF16, DType::kF16}).contiguous();
+  return {sinks->data, sinks->dtype};
+}
+
+inline AttentionOutput checked_output(const TensorView& out, const OptionalTensor& lse,
+                                      const OptionalTensor& sinks, Dim tokens, Dim heads,
+                                      Dim width) {
   check(out).shape({tokens, heads, width}).dense_rows(8).writable();
   if (lse) check(*lse).shape({tokens, heads}).dtype({DType::kF32}).writable();
-  if (sinks) check(*sinks).shape({heads}).dtype({DType::kF32}).contiguous();
+  return {.out = strided<2>(out),
+          .lse = strided<2>(lse),
+          .sinks = checked_sinks(sinks, heads),
+          .heads = {FastDiv::by(heads)},
+          .width = int(width),
+          .partial_dtype = out.dtype};
+}
+
+// `output`, with memory for one schedule's partial results.
+inline AttentionOutput with_partials(BumpAllocator& memory, AttentionOutput output,
+                                     const PlanParams& plan) {
   const ScheduleShape& shape = plan.schedule.shape;
   const int64_t fixed = int64_t{plan.requests.sets_in_batch()} * shape.fixed_splits;
-  // Without fixed splits, only a CTA group's two ends are split.
+  // Without segments, only a CTA group's two ends are split.
   const int64_t rows = (shape.fixed_splits > 1 ? fixed
+                        : shape.log2_segment   ? shape.most_segment_rows()
                         : plan.may_split       ? 2 * shape.cta_groups
                                                : 0) *
                        shape.partial_rows;
-  return BumpAllocator::lay_out(call, {}, [&](BumpAllocator& memory) {
-    return AttentionOutput{strided<2>(out),
-                           strided<2>(lse),
-                           sinks ? sinks->as<float>() : nullptr,
-                           memory.take<bf16>(rows * width),
-                           memory.take<float>(rows),
-                           {FastDiv::by(heads)},
-                           int(width),
-                           out.dtype};
-  });
+  output.partial_out = memory.take<bf16>(rows * output.width);
+  output.partial_lse = memory.take<float>(rows);
+  output.fold_state = memory.take<float>(int64_t{shape.blocks()} * shape.fold_floats);
+  if (shape.log2_segment) std::swap(output.sinks, output.fold_sinks);
+  return output;
+}
+
+inline AttentionOutput checked_output(const Call& call, const TensorView& out,
+                                      const OptionalTensor& lse, const OptionalTensor& sinks,
+                                      const PlanParams& plan, Dim tokens, Dim heads, Dim width) {
+  const AttentionOutput output = checked_output(out, lse, sinks, tokens, heads, width);
+  return BumpAllocator::lay_out(
+      call, {}, [&](BumpAllocator& memory) { return with_partials(memory, output, plan); });
 }
 
 inline Profiler checked_profiler(const OptionalTensor& records) {
@@ -174,7 +200,15 @@ inline PageTable checked_page_table(const Call& call, const TensorView& page_tab
   };
 }
 
-// For the merge kernel to check. Each of these is absent, or holds one value or a vector of them.
+// A tensor's last two axes. Those that it lacks, or that have one entry, repeat.
+inline Strided<2> broadcast_matrix(const TensorView& t) {
+  const auto stride = [&](int axis) {
+    return t.rank >= -axis && t.size(axis) > 1 ? t.stride(axis) * t.item_bytes : 0;
+  };
+  return {t.data, {stride(-2), stride(-1)}, t.dtype};
+}
+
+// For the merge kernel to check. Each of these is absent, or holds one value, a vector or a matrix.
 // Those with more axes than `most_axes` are left out.
 inline ScaleTensors scale_tensors(const Call& call,
                                   std::initializer_list<const OptionalTensor*> tensors,
@@ -183,7 +217,7 @@ inline ScaleTensors scale_tensors(const Call& call,
   for (const OptionalTensor* tensor : tensors) {
     if (!*tensor || (*tensor)->rank > most_axes) continue;
     const TensorView& t = **tensor;
-    all.each[all.count++] = {{t.data, {t.rank ? t.stride(-1) * t.item_bytes : 0}, t.dtype},
+    all.each[all.count++] = {broadcast_matrix(t), FastDiv::by(t.rank ? t.size(-1) : 1),
                              int(t.numel()),
                              call.fault(t, "is not positive and finite, so the output is wrong")};
   }

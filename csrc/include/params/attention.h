@@ -5,9 +5,9 @@
 // split-KV warps. In prefill, a CTA group is one CTA.
 #pragma once
 
-#include "params/attention_core.h"
+#include "params/masks.h"
 
-// A module serves one dtype and one pair of head sizes.
+// A module serves one dtype, and heads up to one pair of sizes.
 #ifndef AL_ELEMENT
 #define AL_ELEMENT bf16
 #define AL_KEY_DIM 128
@@ -18,28 +18,22 @@ namespace aiter_like {
 
 constexpr int kDecodeRows = 16, kDecodeKeys = 32, kPrefillRows = 128, kPrefillKeys = 128;
 
-constexpr Features kAnyGqaOption = kRagged | kWindow | kCustomMask | kAnySoftCap | kAlibi |
-                                   kAnyFormat | kUnrotatedRows | kFp8Queries;
+constexpr Features kAnyGqaFormat = kAnyFormat | kE5M2Rows;
+constexpr Features kAnyGqaOption = kRagged | kWindow | kCustomMask | kAnySoftCap | kBias |
+                                   kAnyGqaFormat | kUnrotatedRows | kFp8Queries | kNarrowHeads;
 
 // A number, times up to two tensors.
 struct HeadScale {
   float constant;
-  Strided<1> values[2];  // [kv_heads]; the first is given if the second is
+  Strided<2> values[2];  // [batch, kv_heads]; the first is given if the second is
 
-  AL_HOST_DEVICE float of(int kv_head) const {
+  // The item's `head_set` is its KV head.
+  AL_HOST_DEVICE float of(const WorkItem& item) const {
     if (!values[0]) return constant;
-    const float second = values[1] ? *values[1].at<float>(kv_head) : 1;
-    return constant * *values[0].at<float>(kv_head) * second;
+    const int request = item.request < 0 ? 0 : item.request;
+    const float second = values[1] ? *values[1].at<float>(request, item.head_set) : 1;
+    return constant * *values[0].at<float>(request, item.head_set) * second;
   }
-};
-
-// Each request's [queries, keys], one after another. Packed requests start on a byte.
-struct CustomMask {
-  const uint8_t* data;
-  int64_t entries;
-  bool is_given, is_packed;
-  bool is_padded;  // it may go on after the last request
-  Fault too_short, too_long;
 };
 
 struct OnTheFlyRope {
@@ -49,15 +43,20 @@ struct OnTheFlyRope {
 };
 
 struct AttentionParams : AttentionCore {
+  using Element = AL_ELEMENT;  // for device code, which alone knows the module
   static constexpr bool kHasKvHeads = true;
 
   Strided<2> q;          // [tokens, heads]
-  Strided<3> k, v;       // [pages, page_size, kv_heads]; 16-bit or e4m3
+  Strided<3> k, v;       // [pages, page_size, kv_heads]; 16-bit or fp8
+  int key_dim;           // that of values is `output.width`
   int tiles_per_sm;      // decode: how many tiles a compute unit works on at once
   int* tile_counter;     // prefill: how many work tiles have been handed out dynamically
   bool is_counter_zero;  // else a kernel of its own comes first
   HeadScale score_scale, value_scale;
-  CustomMask mask;
+  RunLists lists;
+  TreeMask tree;
+  Alibi alibi;
+  QueryTable bias;
   OnTheFlyRope rope;
 };
 

@@ -24,12 +24,12 @@ enum : Features {
 
   // The mask. Every kernel has the causal one.
   kWindow = 1 << 8,
-  kCustomMask = 1 << 9,
+  kCustomMask = 1 << 9,  // any other
 
   // The score modifier.
   kSoftCap = 1 << 10,
   kLargeSoftCap = 1 << 11,  // above kModestSoftCap
-  kAlibi = 1 << 12,
+  kBias = 1 << 12,          // ALiBi's, or the caller's own
 
   // The element format of the cache.
   k16BitRows = 1 << 13,
@@ -37,6 +37,11 @@ enum : Features {
   kE4M3FnuzRows = 1 << 15,
   kUnrotatedRows = 1 << 16,  // RoPE is applied as they are read
   kFp8Queries = 1 << 17,     // in the format of the cache
+  kE5M2Rows = 1 << 18,       // with or without a negative zero
+  kNarrowHeads = 1 << 19,    // than the module's
+
+  // A row's bits follow from its own query and keys alone (kernels/attention/common/segments.h).
+  kInvariant = 1 << 24,
 
   // In place of those, for an e4m3 MLA cache that Hopper reads with TMA (cuda/mla/sm90/fp8/).
   kTmaSingleScales = 1 << 20,
@@ -48,6 +53,7 @@ enum : Features {
 };
 
 constexpr Features format_feature(DType dtype) {
+  if (dtype == DType::kE5M2 || dtype == DType::kE5M2Fnuz) return kE5M2Rows;
   return dtype == DType::kE4M3 ? kE4M3Rows : dtype == DType::kE4M3Fnuz ? kE4M3FnuzRows : k16BitRows;
 }
 
@@ -74,7 +80,7 @@ struct AttentionCore {
   Schedule schedule;
   AttentionOutput output;
   float soft_cap;
-  const float* alibi_slopes;  // [heads]
+  bool is_invariant;
 };
 
 }  // namespace aiter_like

@@ -19,10 +19,13 @@ constexpr int kMaxCtaGroups = 1023;
 // if they can, and there are at least two if the request has more than the shape's `unsplit_keys`.
 constexpr int kMaxFixedSplits = 8, kFixedSplitKeys = 4096;
 
+// A mask's list names runs of this many keys, and has a word of bits for each row and run.
+constexpr int kRunKeys = 32;
+
 // As the `next` of a CTA group's first item: the rest come from a tile counter, in order.
 constexpr int kDynamic = -2;
 
-// One work tile's rows against a range of its keys.
+// One work tile's rows against a range of its keys. With a list of runs, the range is of the list.
 struct alignas(16) WorkItem {
   int key_begin, key_end;
   int first_row;                  // of the work tile, within its request
@@ -31,9 +34,12 @@ struct alignas(16) WorkItem {
   int first_token, tokens, keys;  // of the whole request
   int partial;                    // where the result goes if the work tile is split; else -1
   int head_set;
+  int list;                       // where its list of runs starts, in words
+  uint16_t digest;                // of its request's `causal` and `bidirectional`
+  bool is_resumed, is_continued;  // of a segment: its CTA has others before it, or after it
 };
 
-// A work tile whose KV splits are consecutive partial results.
+// A work tile whose KV splits, or segments, are consecutive partial results.
 struct alignas(16) MergeRange {
   int first_row;  // among all rows of the batch, as BatchRows numbers them
   int rows;
@@ -51,10 +57,13 @@ struct ScheduleShape {
   bool has_cheap_splits = false;  // tiles are small, and the merge kernel fits beside them
   int fixed_splits = 1;           // the most, in a batch-invariant schedule
   int unsplit_keys = kFixedSplitKeys;
-  int partial_rows = tile_rows * group_ctas;  // from one partial result to the next
+  int partial_rows = tile_rows * group_ctas;  // that a step of `WorkItem::partial` stands for
+  int log2_segment = 0;                       // of the shortest segment's keys, if there are any
+  int fold_floats = 0;                        // of scratch, for each CTA to fold its segments in
 
   AL_HOST_DEVICE int work_tile_rows() const { return tile_rows * group_ctas; }
   AL_HOST_DEVICE int blocks() const { return cta_groups * group_ctas; }
+  AL_HOST_DEVICE int most_segment_rows() const { return 8 * cta_groups * work_tile_rows(); }
 };
 
 // The requests of a batch.
@@ -70,6 +79,12 @@ struct Requests {
   int window_left = -1;  // unless negative, a query sees no key further back than this
   Indices key_indptr{};  // [batch + 1], in place of `kv_lens`: it cuts up `fixed_keys` keys
   int fewest_tokens = 0, most_tokens = INT32_MAX;  // other requests are left to another schedule
+  Strided<1> causal{};         // [batch], optional: where it is set, `window_right` is 0
+  FastDiv chunk{};             // unless its divisor is 0, a query sees only its own chunk of keys
+  Strided<3> bidirectional{};  // [batch, ranges, 2]: a query in one sees ahead to its end
+  int ranges = 0;
+
+  AL_HOST_DEVICE bool has_custom_ranges() const { return causal || chunk.divisor || ranges; }
 
   AL_HOST_DEVICE int sets_in_batch() const { return batch * head_sets; }
 };
@@ -93,6 +108,24 @@ struct Schedule {
   MergeRange* merges;
 };
 
+// What the plan needs to know of one work tile's list of runs.
+struct alignas(16) ListHeader {
+  int request, runs, start;
+};
+
+// Each work tile has a slot, which head sets share unless the mask tells them apart.
+struct ListHeaders {
+  ListHeader* slots;
+  int sets;
+
+  // Of a request's first work tile. Slots rise with the request, and some are unused.
+  static AL_HOST_DEVICE int first_slot(const Requests& all, const ScheduleShape& shape, int request,
+                                       int first_token) {
+    if (int64_t{all.most_tokens} * all.heads.divisor <= shape.work_tile_rows()) return request;
+    return request + first_token * all.heads.divisor / shape.work_tile_rows();
+  }
+};
+
 struct PlanParams {
   Requests requests;
   Schedule schedule;
@@ -102,6 +135,7 @@ struct PlanParams {
   bool may_split;
   bool may_be_dynamic = false;  // the kernel understands kDynamic
   bool may_idle = false;        // half of the CTA groups read memory nearly as fast as all of them
+  ListHeaders lists{};          // optional
 };
 
 // Spans of time that kernels record when built with AL_PROFILE.
@@ -111,23 +145,38 @@ struct Profiler {
   int capacity;
 };
 
+// One for each head, in fp32, bf16 or fp16.
+struct Sinks {
+  const char* data;
+  DType dtype;
+
+  AL_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+  AL_HOST_DEVICE Sinks from(int head) const {
+    return {data ? data + (head << (dtype == DType::kF32 ? 2 : 1)) : nullptr, dtype};
+  }
+};
+
 struct AttentionOutput {
-  Strided<2> out;      // [tokens, heads, width], 16-bit or e4m3
+  Strided<2> out;      // [tokens, heads, width], 16-bit or fp8
   Strided<2> lse;      // [tokens, heads], optional
-  const float* sinks;  // [heads], optional
+  Sinks sinks;         // optional
   bf16* partial_out;   // [partials, partial_rows, width], normalised, in `partial_dtype`
   float* partial_lse;  // [partials, partial_rows]
   BatchRows heads;
   int width;
   DType partial_dtype;
-  float out_factor;        // e4m3 output is multiplied by this,
-  const float* out_scale;  // and divided by this if it is given
+  float out_factor;                          // fp8 output is multiplied by this,
+  const float* out_scale;                    // and divided by this if it is given
+  float* fold_state;                         // [blocks, fold_floats]
+  Sinks fold_sinks;                          // in place of `sinks`, where there are segments
+  float empty_lse = -__builtin_huge_valf();  // of a row that sees no key
 };
 
 // Scales that the caller gave as tensors. The merge kernel checks them while attention runs.
 struct ScaleTensors {
   struct Scale {
-    Strided<1> values;  // fp32
+    Strided<2> values;  // fp32
+    FastDiv columns;
     int count;
     Fault is_bad;
   };

@@ -71,7 +71,7 @@ class Sm90PrefillProducer {
         ptx::prefetch_to_l2(p_.schedule.items + later);
     }
     const WorkItem item = index < 0 ? WorkItem{} : p_.schedule.items[index];
-    return {item, p_.score_scale.of(item.head_set), p_.value_scale.of(item.head_set)};
+    return {item, p_.score_scale.of(item), p_.value_scale.of(item)};
   }
 
   AL_DEVICE void load_queries(const CtaTile& tile, int index,

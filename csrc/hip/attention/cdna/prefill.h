@@ -119,10 +119,9 @@ struct CdnaPrefillPingPong {
     }
 
     AL_DEVICE void finish() const {
-      const int kv_head = item_.kv_head();
       const auto [to, factor] =
           item_.finish_row(p_, first_row_ + Mfma32x32::row(),
-                           softmax_.finish(p_.score_scale.of(kv_head), p_.value_scale.of(kv_head)),
+                           softmax_.finish(p_.score_scale.of(item_), p_.value_scale.of(item_)),
                            Mfma32x32::half() == 0);
       const auto values = bit_cast<Floats<kValueDim / 2>>(output_);
       // No item begins below 0. But unless the format seems to depend on the item, clang keeps its
@@ -200,7 +199,7 @@ struct CdnaPrefillPingPong {
     const Shared& shared_;
     const CtaTile& item_;
     const int first_row_ = uniform(wave_id()) * Mfma32x32::kSide;
-    const float scale_log2_ = p_.score_scale.of(item_.kv_head()) * kLog2E;
+    const float scale_log2_ = p_.score_scale.of(item_) * kLog2E;
     typename Mask::Range unmasked_;
     Softmax softmax_;
     Array<Packed<Key, kKeyTerms>, kKeySteps> queries_;

@@ -12,7 +12,7 @@
 
 #include "kernels/attention/common/profile.h"
 #include "kernels/attention/common/request.h"
-#include "kernels/attention/common/tile.h"
+#include "kernels/attention/common/segments.h"
 #include "params/scaling.h"
 
 namespace aiter_like {
@@ -46,6 +46,7 @@ struct MergeSplits {
   struct Task {
     int splits = 0;  // from this lane's first on
     int column = 0, head = 0;
+    int rows = 0;  // of its work tile
     const float* partial_lse = nullptr;
     const bf16* partial_out = nullptr;
     char* out = nullptr;  // these two are null if another lane stores them
@@ -56,8 +57,12 @@ struct MergeSplits {
 
   static void launch(const MergeSplitsParams& p, const Stream& stream) {
     const int most_rows = (p.requests.qo_indptr ? p.requests.tokens : 1) * p.requests.heads.divisor;
-    const Params params{p, FastDiv::by(std::min(p.schedule.shape.partial_rows, most_rows)),
-                        ceil_log2(ceil_div(p.output.width, kColumns))};
+    const Params params{
+        p,
+        FastDiv::by(std::min(p.schedule.shape.log2_segment ? p.schedule.shape.work_tile_rows()
+                                                           : p.schedule.shape.partial_rows,
+                             most_rows)),
+        ceil_log2(ceil_div(p.output.width, kColumns))};
     // Two blocks can wait beside a decode kernel. After a larger one, whichever compute units come
     // free first take all that they can hold, so only a full grid is spread evenly.
     const int per_unit = p.schedule.shape.has_cheap_splits ? 2 : kMinBlocks;
@@ -89,6 +94,7 @@ struct MergeSplits {
     return {range.splits - member,
             (in_row >> division.log2_spread) * kColumns + int(threadIdx.x % kLanes) * kRun,
             head,
+            range.rows,
             o.partial_lse + partial_row,
             o.partial_out + partial_row * o.width,
             member == 0 ? o.out.at(token, head) : nullptr,
@@ -136,6 +142,41 @@ struct MergeSplits {
     return merge;
   }
 
+  // Strictly in order, as `fold_segment` does.
+  template <class T>
+  static AL_DEVICE void fold_segments(const Params& p, const Task& task, int column) {
+    if (!task.out || column >= p.output.width) return;
+    Fold fold;
+    Floats<kRun> values{};
+    AL_NO_UNROLL
+    for (int first = 0; first < task.splits; first += kHalf) {
+      Splits<T> some;
+      AL_UNROLL
+      for (int i = 0; i < kHalf; ++i) {
+        const int64_t row = min(first + i, task.splits - 1) * task.rows;
+        if (first + i < task.splits) some.lse[i] = task.partial_lse[row];
+        some.values[i] = load<kRun>(reinterpret_cast<const T*>(task.partial_out) +
+                                    row * p.output.width + column);
+      }
+      AL_UNROLL
+      for (int i = 0; i < kHalf; ++i)
+        fold.step(some.lse[i]), values = fold.add(values, some.values[i]);
+    }
+    const auto [lse, factor] = fold.finish(p.output.fold_sinks, task.head);
+    store_result<T>(p.output, task, column, widen(narrow<T>(values * factor)), lse);
+  }
+
+  template <class T>
+  static AL_DEVICE void store_result(const AttentionOutput& o, const Task& task, int column,
+                                     const Floats<kRun>& values, float lse) {
+    if (is_fp8(o.out.dtype)) [[unlikely]] {
+      store(reinterpret_cast<fp8*>(task.out) + column, quantize_output(o, values, o.out.dtype));
+    } else {
+      store(reinterpret_cast<T*>(task.out) + column, narrow<T>(values));
+    }
+    if (task.lse && column == 0) *task.lse = lse == -kInfinity ? o.empty_lse : lse;
+  }
+
   // The first of each `spread` subwarps gets the result.
   static AL_DEVICE void join_subwarps(Merge& merge, int spread, Shared& shared) {
     AL_NO_UNROLL
@@ -178,17 +219,15 @@ struct MergeSplits {
       AL_NO_UNROLL
       for (int skipped = 0; skipped < p.output.width; skipped += stride) {
         const int column = task.column + skipped;
+        if (p.schedule.shape.log2_segment) [[unlikely]] {
+          fold_segments<T>(p, task, column);
+          continue;
+        }
         Merge merge = merge_splits<T>(p, task, column, spread);
         join_subwarps(merge, spread, shared);
         if (!task.out || column >= p.output.width) continue;
-        const Floats<kRun> values = merge.result(p.output.sinks, task.head);
-        if (is_fp8(p.output.out.dtype)) [[unlikely]] {
-          store(reinterpret_cast<fp8*>(task.out) + column,
-                quantize_output(p.output, values, p.output.out.dtype));
-        } else {
-          store(reinterpret_cast<T*>(task.out) + column, narrow<T>(values));
-        }
-        if (task.lse && column == 0) *task.lse = merge.lse();
+        store_result<T>(p.output, task, column, merge.result(p.output.sinks, task.head),
+                        merge.lse());
       }
       span.end(p.profiler, Profiler::kMerge, threadIdx.x == 0);
       first += gridDim.x * kSubwarps;
@@ -202,8 +241,9 @@ struct MergeSplits {
     for (int i = from_the_end; i < work_tiles; i += gridDim.x * kThreads) {
       const WorkItem item = p.schedule.items[p.schedule.shape.cta_groups + i];
       const auto is_from = [&](int request) {
-        const auto [first_token, tokens, keys] = Request::as_scheduled(p.requests, request);
-        return first_token == item.first_token && tokens == item.tokens && keys == item.keys;
+        const Request now = Request::as_scheduled(p.requests, request);
+        return now.first_token == item.first_token && now.tokens == item.tokens &&
+               now.keys == item.keys && now.digest(p.requests, item.request) == item.digest;
       };
       // Tokens that belong to no request lie before the first, or else after the last.
       if (!is_from(item.request) && (item.request >= 0 || !is_from(p.requests.batch))) {
@@ -215,10 +255,11 @@ struct MergeSplits {
   static AL_DEVICE void check_scales(const ScaleTensors& scales) {
     AL_NO_UNROLL
     for (int which = 0; which < scales.count; ++which) {
-      const auto& [values, count, is_bad] = scales.each[which];
+      const auto& [values, columns, count, is_bad] = scales.each[which];
       AL_NO_UNROLL
       for (int i = threadIdx.x; i < count; i += kThreads) {
-        if (!is_scale(*values.at<float>(i))) is_bad.report();
+        const auto [row, column] = columns.divmod(i);
+        if (!is_scale(*values.at<float>(row, column))) is_bad.report();
       }
     }
   }

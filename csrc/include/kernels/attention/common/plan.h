@@ -11,6 +11,7 @@
 #pragma once
 
 #include "kernels/attention/common/request.h"
+#include "kernels/attention/common/segments.h"
 #include "kernels/common/scan.h"
 #include "signals.h"
 
@@ -24,7 +25,6 @@ struct Plan {
   static constexpr int kShortRange = 32;      // idling costs an H100 less than a merge, up to here
   static constexpr int kKeysInL2 = 32768;     // of one head: 16 MiB at a width of 128
   static constexpr int kSplitAlignment = 64;  // of a fixed split: every kernel's tile divides it
-  static constexpr int kKeyAlignment = 32;    // of the start of a work tile's window
 
   struct Params : PlanParams {
     FastDiv token_work_tiles;  // of a request with one token
@@ -51,32 +51,16 @@ struct Plan {
     int work_tile_cost = kWorkTileCost;
   };
 
-  // The first index in [begin, end] at which `holds` does; it is taken to hold at `end`.
-  template <class Predicate>
-  static AL_DEVICE int first_where(int begin, int end, Predicate holds) {
-    while (begin < end) {
-      const int middle = begin + (end - begin) / 2;
-      holds(middle) ? end = middle : begin = middle + 1;
-    }
-    return begin;
-  }
-
   static AL_HOST_DEVICE int work_tiles_of(const PlanParams& p, int tokens) {
     const uint32_t rows = tokens * p.requests.heads.divisor;
     return ceil_div(rows, uint32_t(p.schedule.shape.work_tile_rows())) * p.requests.head_sets;
-  }
-
-  // Where the keys of a work tile begin, if its first token stands at this key.
-  static AL_DEVICE int window_begin(const Requests& all, int position) {
-    if (all.window_left < 0 || position < all.window_left) return 0;
-    return (position - all.window_left) / kKeyAlignment * kKeyAlignment;
   }
 
   // Each fixed split is a work tile.
   static AL_DEVICE int fixed_splits(const PlanParams& p, int tokens, int keys) {
     const int most = p.schedule.shape.fixed_splits;
     if (most == 1 || tokens != 1) return 1;
-    const int seen = keys - window_begin(p.requests, keys - 1);
+    const int seen = keys - max(Request::first_key(p.requests, keys - 1), 0);
     if (seen <= p.schedule.shape.unsplit_keys) return 1;
     return min(max(ceil_div(seen, kFixedSplitKeys), 2), most);
   }
@@ -138,6 +122,17 @@ struct Plan {
     return {first_set + rest % width, step * work_tile_rows};
   }
 
+  // Only after a fault is a slot another request's.
+  static AL_DEVICE void take_list(const PlanParams& p, WorkItem& item) {
+    const ScheduleShape& shape = p.schedule.shape;
+    item.key_begin = item.key_end = 0;
+    if (item.request < 0) return;
+    const int slot = ListHeaders::first_slot(p.requests, shape, item.request, item.first_token) +
+                     item.first_row / shape.work_tile_rows();
+    const ListHeader list = p.lists.slots[slot * p.lists.sets + item.head_set % p.lists.sets];
+    if (list.request == item.request) item.key_end = list.runs * kRunKeys, item.list = list.start;
+  }
+
   // Writes each work tile as one item, linked to the next.
   static AL_DEVICE Timeline lay_out_work_tiles(const Params& p, Shared& shared) {
     const ScheduleShape& shape = p.schedule.shape;
@@ -151,25 +146,27 @@ struct Plan {
       int cost = 0;
       if (work_tile < work_tiles) {
         const auto [request, index] = find_request(p, work_tile);
-        const auto [first_token, tokens, keys] = Request::as_scheduled(all, request);
+        const Request whole = Request::as_scheduled(all, request);
+        const auto [first_token, tokens, keys] = whole;
+        const int real = request < all.batch ? request : -1;
         const int splits = fixed_splits(p, tokens, keys);
         const auto [head_set, first_row] =
             splits > 1 ? WorkTilePlace{index / splits, 0} : place_work_tile(p, index, tokens, keys);
-        const int later_tokens =
-            max(tokens - 1 - all.heads.div(first_row + shape.work_tile_rows() - 1), 0);
-        const int key_end =
-            all.window_right < 0 ? keys : max(keys - max(later_tokens - all.window_right, 0), 0);
-        const int key_begin = window_begin(all, keys - tokens + all.heads.div(first_row));
+        const auto [key_begin, key_end] = whole.work_tile_keys(
+            all, real, first_row, shape.work_tile_rows(), p.may_split ? kRunKeys : shape.tile_keys);
         WorkItem item{.key_begin = key_begin,
                       .key_end = key_end,
                       .first_row = first_row,
                       .next = shape.cta_groups + work_tile + 1,
-                      .request = request < all.batch ? request : -1,
+                      .request = real,
                       .first_token = first_token,
                       .tokens = tokens,
                       .keys = keys,
                       .partial = -1,
-                      .head_set = head_set};
+                      .head_set = head_set,
+                      .digest = whole.digest(all, real)};
+        if (p.lists.slots) [[unlikely]]
+          take_list(p, item);
         if (splits > 1) [[unlikely]] {
           const int split = index - head_set * splits;
           const int each = round_up(ceil_div(keys - key_begin, splits), kSplitAlignment);
@@ -229,8 +226,51 @@ struct Plan {
     return range;
   }
 
+  static AL_DEVICE bool can_split(const PlanParams& p) {
+    return p.may_split || p.schedule.shape.log2_segment;
+  }
+
+  static AL_DEVICE bool opens_split(Cut from, Cut to) {
+    return to.key_tile > 0 && !(from.work_tile == to.work_tile && from.key_tile > 0);
+  }
+
+  // Of a whole work tile's item, up to `key`.
+  static AL_DEVICE int segments_before(const PlanParams& p, const WorkItem& item, int key) {
+    const Segments all{p.schedule.shape.log2_segment};
+    return all.index(key - 1) + 1 - all.index(item.key_begin);
+  }
+
+  // The same in partial rows, of which each segment of a split work tile has its own.
+  static AL_DEVICE int rows_before(const PlanParams& p, const WorkItem& item, int key) {
+    return segments_before(p, item, key) * work_tile_rows(p.requests, p.schedule.shape, item);
+  }
+
+  // Moves each cut to the nearest end of a segment, or if the results would not fit back to
+  // `whole`.
+  static AL_DEVICE void cut_between_segments(const Params& p, int whole, Shared& shared) {
+    const ScheduleShape& shape = p.schedule.shape;
+    const WorkItem* const items = p.schedule.items + shape.cta_groups;
+    const Segments all{shape.log2_segment};
+    Cut& mine = shared.cuts[threadIdx.x];
+    if (mine.key_tile > 0) {
+      const int begin = items[mine.work_tile].key_begin, end = items[mine.work_tile].key_end;
+      const int key = begin + mine.key_tile * shape.tile_keys;
+      const int before = max(all.begin(key), begin), after = min(all.end(key), end);
+      const int nearest = key - before <= after - key ? before : after;
+      mine = nearest >= end ? Cut{mine.work_tile + 1, 0}
+                            : Cut{mine.work_tile, p.tile_keys.div(nearest - begin)};
+    }
+    sync_block();
+    const Cut to = shared.cuts[min(threadIdx.x + 1, blockDim.x - 1)];
+    const int rows = opens_split(mine, to)
+                         ? rows_before(p, items[to.work_tile], items[to.work_tile].key_end)
+                         : 0;
+    if (block_prefix_sum(rows, shared.sums).total > shape.most_segment_rows()) mine = {whole, 0};
+    sync_block();
+  }
+
   // Leaves in shared.cuts[g] the point at which CTA group g starts.
-  static AL_DEVICE void cut(const PlanParams& p, const Timeline& timeline, int64_t range,
+  static AL_DEVICE void cut(const Params& p, const Timeline& timeline, int64_t range,
                             Shared& shared) {
     const int64_t* const start = timeline.start;
     const int64_t at = range * threadIdx.x;
@@ -241,7 +281,7 @@ struct Plan {
     const int whole = work_tile + is_past_middle;
     shared.cuts[threadIdx.x] = {whole, 0};
     sync_block();
-    if (!p.may_split) return;
+    if (!can_split(p)) return;
     const int64_t length =
         start[shared.cuts[min(threadIdx.x + 1, blockDim.x - 1)].work_tile] - start[whole];
     if (length > range + (range >> 5) + kSplitCost) atomicMax(&shared.is_uneven, 1);
@@ -251,13 +291,13 @@ struct Plan {
                                 work_tile < timeline.work_tiles
                                     ? max(int(at - start[work_tile]) - timeline.work_tile_cost, 0)
                                     : 0};
-    sync_block();
+    p.may_split ? sync_block() : cut_between_segments(p, whole, shared);
   }
 
   // On a dynamic schedule, a work tile starts no later than if all before it were shared evenly.
   static AL_DEVICE bool suits_dynamic(const PlanParams& p, const Timeline& timeline,
                                       Shared& shared) {
-    if (!p.may_be_dynamic || !p.may_split) return p.may_be_dynamic;
+    if (!p.may_be_dynamic || !can_split(p)) return p.may_be_dynamic;
     const int cta_groups = p.schedule.shape.cta_groups;
     for (int work_tile = threadIdx.x; work_tile < timeline.work_tiles; work_tile += blockDim.x) {
       const int64_t start = timeline.start[work_tile];
@@ -302,28 +342,38 @@ struct Plan {
     const int last_work_tile = to.key_tile > 0 ? to.work_tile : to.work_tile - 1;
     const bool is_idle = last_work_tile < from.work_tile ||
                          (from.work_tile == to.work_tile && from.key_tile == to.key_tile);
-    WorkItem first = is_idle ? WorkItem{.next = -1, .request = -1} : whole_tiles[from.work_tile];
+    WorkItem first{.next = -1, .request = -1}, last = first;
+    if (!is_idle) first = whole_tiles[from.work_tile], last = whole_tiles[last_work_tile];
 
     // The n-th split work tile's split in CTA group g is partial g + n, which makes its splits
-    // consecutive.
-    const bool opens_split =
-        to.key_tile > 0 && !(from.work_tile == to.work_tile && from.key_tile > 0);
-    const PrefixSum<int> opened = block_prefix_sum(int{opens_split}, shared.sums);
+    // consecutive. With segments, `partial` counts rows.
+    const bool opens = opens_split(from, to);
+    const PrefixSum<int> opened = block_prefix_sum(int{opens}, shared.sums);
+    int first_partial = cta_group + opened.before - 1, last_partial = first_partial + 1;
+    if (shape.log2_segment) [[unlikely]] {
+      sync_block();
+      last_partial =
+          block_prefix_sum(opens ? rows_before(p, last, last.key_end) : 0, shared.sums).before;
+      if (!is_idle && from.key_tile > 0) {
+        first_partial = last_partial - rows_before(p, first, first.key_end) +
+                        rows_before(p, first, first.key_begin + from.key_tile * shape.tile_keys);
+      }
+    }
     if (!is_idle) {
-      if (from.key_tile > 0) first.partial = cta_group + opened.before - 1;
-      WorkItem last = last_work_tile == from.work_tile ? first : whole_tiles[last_work_tile];
-      last.next = -1;
-      if (to.key_tile > 0) last.key_end = last.key_begin + to.key_tile * shape.tile_keys;
-      if (opens_split) {
-        last.partial = cta_group + opened.before;
-        const int splits = ceil_div(uint64_t(timeline.start[to.work_tile + 1]), range) - cta_group;
-        atomicMax(&shared.most_splits, splits);
+      if (from.key_tile > 0) first.partial = first_partial;
+      if (last_work_tile == from.work_tile) last.partial = first.partial;
+      if (opens) {
+        last.partial = last_partial;
+        int splits = ceil_div(uint64_t(timeline.start[to.work_tile + 1]), range) - cta_group;
+        if (shape.log2_segment) splits = segments_before(p, last, last.key_end);
+        if (p.may_split) atomicMax(&shared.most_splits, splits);
         const int heads = p.requests.heads.divisor;
         p.schedule.merges[opened.before] = {
             (last.head_set * p.requests.tokens + last.first_token) * heads + last.first_row,
-            min(last.tokens * heads - last.first_row, shape.work_tile_rows()), last.partial,
-            splits};
+            work_tile_rows(p.requests, shape, last), last.partial, splits};
       }
+      last.next = -1;
+      if (to.key_tile > 0) last.key_end = last.key_begin + to.key_tile * shape.tile_keys;
       if (last_work_tile == from.work_tile) {
         first = last;
       } else {

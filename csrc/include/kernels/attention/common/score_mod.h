@@ -1,4 +1,5 @@
-// The score modifier policy: the soft cap, then ALiBi. Both come before the mask.
+// The score modifier policy: the soft cap, then ALiBi, then the caller's bias. All come before the
+// mask. Scores are still to be multiplied by `scale`, before and after.
 #pragma once
 
 #include "kernels/attention/common/tile.h"
@@ -7,41 +8,95 @@ namespace aiter_like {
 
 template <Features kHas>
 struct ScoreMod {
-  static AL_DEVICE bool is_active(const AttentionCore& p) { return has_cap(p) || has_alibi(p); }
-
-  // Changes one row's scores for the keys from `first_key` on. They are still to be multiplied by
-  // `scale`, before and after.
-  template <class Layout, int kCount>
-  static AL_DEVICE void apply(const auto& p, const CtaTile& tile, int row, int first_key,
-                              float scale, Floats<kCount>& scores) {
-    if (has_cap(p)) cap(scores, scale, p.soft_cap);
-    if (!has_alibi(p)) return;
-    const float slope = p.alibi_slopes[tile.query(p, row).head] * fast_reciprocal(scale);
-    const int distance = first_key + Layout::lane_key() - tile.position(p, row);
-    AL_UNROLL
-    for (int i = 0; i < kCount; ++i)
-      scores[i] = fmaf(slope, float(distance + Layout::key(i)), scores[i]);
-  }
-
- private:
   static AL_DEVICE bool has_cap(const AttentionCore& p) {
     return (kHas & kAnySoftCap) && p.soft_cap > 0;
   }
-  static AL_DEVICE bool has_alibi(const AttentionCore& p) {
-    return (kHas & kAlibi) && p.alibi_slopes;
+
+  static AL_DEVICE bool has_alibi(const auto& p) {
+    if constexpr (kHas & kBias) return bool(p.alibi.slopes);
+    return false;
+  }
+
+  static AL_DEVICE bool has_bias(const auto& p) {
+    if constexpr (kHas & kBias) return bool(p.bias);
+    return false;
+  }
+
+  static AL_DEVICE bool is_active(const auto& p) {
+    return has_cap(p) || has_alibi(p) || has_bias(p);
+  }
+
+  // Changes kCount of one row's scores from `first` on, by default all. They are for the keys from
+  // `first_key` on.
+  template <class Layout, int kCount = 0, int kScores>
+  static AL_DEVICE void apply(const auto& p, const CtaTile& tile, int row, int first_key,
+                              float scale, Floats<kScores>& scores, int first = 0) {
+    constexpr int kEach = kCount ? kCount : kScores;
+    if (has_cap(p)) cap<kEach>(scores, scale, p.soft_cap, first);
+    if constexpr (kHas & kBias) {
+      if (has_alibi(p)) add_alibi<Layout, kEach>(p, tile, row, first_key, scale, scores, first);
+      if (has_bias(p)) add_bias<Layout, kEach>(p, tile, row, first_key, scale, scores, first);
+    }
   }
 
   // tanh comes from an exponential, and near 0 under a large cap from its series.
   template <int kCount>
-  static AL_DEVICE void cap(Floats<kCount>& scores, float scale, float limit) {
+  static AL_DEVICE void cap(auto& scores, float scale, float limit, int first = 0) {
     const float inward = scale * fast_reciprocal(limit), outward = fast_reciprocal(inward);
     AL_UNROLL
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = first; i < first + kCount; ++i) {
       const float x = scores[i] * inward, square = x * x;
       const float growth = fast_exp2(scores[i] * (2 * kLog2E * inward));
       const float far = fmaf(-2 * outward, fast_reciprocal(1 + growth), outward);
       const float near = scores[i] * fmaf(square, fmaf(square, 2.f / 15, -1.f / 3), 1.f);
       scores[i] = (kHas & kLargeSoftCap) && square < 0.01f ? near : far;
+    }
+  }
+
+  template <class Layout, int kCount>
+  static AL_DEVICE void add_alibi(const auto& p, const CtaTile& tile, int row, int first_key,
+                                  float scale, auto& scores, int first = 0) {
+    const float given =
+        *p.alibi.slopes.template at<float>(max(tile.request, 0), tile.query(p, row).head);
+    const float slope = given * fast_reciprocal(scale);
+    const float start = first_key + Layout::lane_key() - tile.position(p, row);
+    AL_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const float distance = start + Layout::key(i);
+      scores[first + i] =
+          fmaf(slope, p.alibi.is_symmetric ? -fabsf(distance) : distance, scores[first + i]);
+    }
+  }
+
+  // The address of a row's bias for key 0, or null if it has none. The tile's last row stands in
+  // for those after it.
+  static AL_DEVICE const char* bias_row(const auto& p, const CtaTile& tile, int row) {
+    if (tile.keys == 0) return nullptr;
+    if (tile.tokens > p.bias.queries || tile.keys > p.bias.columns)
+      return p.bias.too_small.report(), nullptr;
+    const auto [token, head] = tile.query(p, min(row, tile.rows - 1));
+    return p.bias.row(tile, token, head);
+  }
+
+  // The request's last key stands in for those after it.
+  template <class Layout, int kCount>
+  static AL_DEVICE void add_bias(const auto& p, const CtaTile& tile, int row, int first_key,
+                                 float scale, auto& scores, int first = 0) {
+    const char* const bias = bias_row(p, tile, row);
+    if (!bias) return;
+    const float factor = fast_reciprocal(scale);
+    const int mine = first_key + Layout::lane_key(), last = tile.keys - 1;
+    const auto add = [&](auto bias_of) {
+      AL_UNROLL
+      for (int i = 0; i < kCount; ++i)
+        scores[first + i] =
+            fmaf(bias_of(min(mine + Layout::key(i), last)), factor, scores[first + i]);
+    };
+    if (p.bias.rows.dtype == DType::kF32) {
+      add([&](uint32_t key) { return reinterpret_cast<const float*>(bias)[key]; });
+    } else {
+      using X = typename std::remove_cvref_t<decltype(p)>::Element;
+      add([&](uint32_t key) { return widen(reinterpret_cast<const X*>(bias)[key]); });
     }
   }
 };

@@ -3,6 +3,7 @@
 
 #include "kernels/common/packed.h"
 #include "kernels/common/reduce.h"
+#include "params/schedule.h"
 
 namespace aiter_like {
 
@@ -92,9 +93,13 @@ struct SpeculativeSoftmax {
 };
 
 // What is left of the output when a sink takes its share of the softmax.
-AL_DEVICE float share_beside_sink(const float* sinks, int head, float lse) {
+AL_DEVICE float share_beside_sink(const Sinks& sinks, int head, float lse) {
   if (!sinks || lse == -kInfinity) return 1;
-  return fast_reciprocal(1 + fast_exp2((sinks[head] - lse) * kLog2E));
+  const void* const at = sinks.from(head).data;
+  const float sink = sinks.dtype == DType::kF32    ? *static_cast<const float*>(at)
+                     : sinks.dtype == DType::kBF16 ? widen(*static_cast<const bf16*>(at))
+                                                   : widen(*static_cast<const fp16*>(at));
+  return fast_reciprocal(1 + fast_exp2((sink - lse) * kLog2E));
 }
 
 // Some columns of a weighted mean of normalised results. An empty part's values are never used.
@@ -131,7 +136,7 @@ struct RunningMerge {
 
   AL_DEVICE float lse() const { return sum == 0 ? -kInfinity : fmaf(fast_log2(sum), kLn2, top); }
 
-  AL_DEVICE Floats<kCount> result(const float* sinks, int head) const {
+  AL_DEVICE Floats<kCount> result(const Sinks& sinks, int head) const {
     return values * (sum == 0 ? 0 : fast_reciprocal(sum) * share_beside_sink(sinks, head, lse()));
   }
 };

@@ -10,8 +10,8 @@ namespace aiter_like {
 // Where a row's results go: the output, or a partial result if its work tile is split.
 struct RowOutput {
   void* values;
-  float* lse;         // optional
-  const float* sink;  // optional
+  float* lse;  // optional
+  Sinks sink;  // optional
 };
 
 // With Params::kHasKvHeads the members of a CTA group take neighbouring KV heads, and otherwise
@@ -75,14 +75,13 @@ struct CtaTile : WorkItem {
     const auto [token, head] = query(p, row);
     if (partial < 0) {
       return {o.out.at(first_token + token, head),
-              o.lse ? o.lse.at<float>(first_token + token, head) : nullptr,
-              o.sinks ? o.sinks + head : nullptr};
+              o.lse ? o.lse.at<float>(first_token + token, head) : nullptr, o.sinks.from(head)};
     }
     const int head_in_set = head - (kv_head() - member) * p.group.divisor;
     const int row_in_set =
         Params::kHasKvHeads ? token * p.requests.heads.divisor + head_in_set : first + row;
     const int at = partial * p.schedule.shape.partial_rows + row_in_set - first_row;
-    return {o.partial_out + int64_t{at} * o.width, o.partial_lse + at, nullptr};
+    return {o.partial_out + int64_t{at} * o.width, o.partial_lse + at, {nullptr, o.sinks.dtype}};
   }
 
   AL_DEVICE void* destination(const auto& p, int row) const {
@@ -94,7 +93,8 @@ struct CtaTile : WorkItem {
                                  bool is_writer) const {
     if (row >= rows) return {nullptr, 0};
     const RowOutput to = output(p, row);
-    if (is_writer && to.lse) *to.lse = softmax.lse;
+    const bool is_empty = softmax.lse == -kInfinity && partial < 0;
+    if (is_writer && to.lse) *to.lse = is_empty ? p.output.empty_lse : softmax.lse;
     return {to.values, softmax.factor * share_beside_sink(to.sink, 0, softmax.lse)};
   }
 };
@@ -106,16 +106,23 @@ AL_DEVICE Packed<fp8, kCount> quantize_output(const AttentionOutput& o,
   return to_fp8(values * factor, format);
 }
 
+// Whether a lane's i-th value lies within `width`, which is a multiple of 32 unless kIsAnyWidth.
+template <class Layout, bool kIsAnyWidth>
+AL_DEVICE bool is_within(int i, int width) {
+  return kIsAnyWidth ? Layout::column(i) < width - Layout::lane_column()
+                     : Layout::is_within(i, width);
+}
+
 // Stores the values that a lane holds of one row, from column `first` on. They lie in runs of
-// Layout::kRun columns. `width` is a multiple of 32.
-template <class Layout, int kCount>
+// Layout::kRun columns.
+template <class Layout, bool kIsAnyWidth = false, int kCount>
 AL_DEVICE void store_values(void* row, DType dtype, int first, int width,
                             const Floats<kCount>& values, float factor) {
   const auto store_as = [&]<class T>(T) {
     T* const mine = static_cast<T*>(row) + first + Layout::lane_column();
     AL_UNROLL
     for (int i = 0; i < kCount; i += Layout::kRun) {
-      if (!Layout::is_within(i, width - first)) break;
+      if (!is_within<Layout, kIsAnyWidth>(i, width - first)) break;
       Floats<Layout::kRun> run;
       AL_UNROLL
       for (int j = 0; j < Layout::kRun; ++j) run[j] = values[i + j] * factor;
@@ -127,7 +134,7 @@ AL_DEVICE void store_values(void* row, DType dtype, int first, int width,
 }
 
 // The same for an fp8 output.
-template <class Layout, int kCount>
+template <class Layout, bool kIsAnyWidth = false, int kCount>
 AL_DEVICE void store_fp8_values(const AttentionOutput& o, void* row, int first, int width,
                                 const Floats<kCount>& values, float factor) {
   struct alignas(Layout::kRun) Run {
@@ -139,7 +146,7 @@ AL_DEVICE void store_fp8_values(const AttentionOutput& o, void* row, int first, 
   char* const mine = static_cast<char*>(row) + first + Layout::lane_column();
   AL_UNROLL
   for (int i = 0; i < kCount; i += Layout::kRun) {
-    if (!Layout::is_within(i, width - first)) break;
+    if (!is_within<Layout, kIsAnyWidth>(i, width - first)) break;
     *reinterpret_cast<Run*>(mine + Layout::column(i)) = runs[i / Layout::kRun];
   }
 }

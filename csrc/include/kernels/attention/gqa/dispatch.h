@@ -3,6 +3,9 @@
 #pragma once
 
 #include "kernels/attention/common/scheduler_kernels.h"
+#if AL_INSTANCE == 0
+#include "kernels/attention/gqa/list_runs.h"
+#endif
 
 namespace aiter_like {
 
@@ -25,6 +28,8 @@ AttentionVariant attention_variant() {
   return {kDTypeOf<AL_ELEMENT>, AL_KEY_DIM,   AL_VALUE_DIM,
           kPrefillTileRows,     kDecodeWaves, kHasSplitKvWarps};
 }
+
+void launch(const ListRunsParams& p, const Stream& stream) { ListRuns::launch(p, stream); }
 
 void launch(const AttentionParams& p, const Stream& stream) {
   if (p.tile_counter && !p.is_counter_zero)

@@ -6,7 +6,7 @@
 
 namespace aiter_like {
 
-// Rotates rows in shared memory, pairing channel n with n + kDim / 2.
+// Rotates rows in shared memory, pairing channel n with n + dim / 2, for a `dim` up to kDim.
 template <class X, int kDim>
 struct RowRotator {
   static constexpr int kPairs = 2, kTasksPerRow = kDim / 2 / kPairs;
@@ -26,10 +26,11 @@ struct RowRotator {
   }
 
   template <class Threads, int kPitch, class Position>
-  AL_DEVICE void rotate(X (*rows)[kPitch], int count, Position position_of) const {
+  AL_DEVICE void rotate(X (*rows)[kPitch], int count, int dim, Position position_of) const {
     AL_NO_UNROLL
     for (int task = Threads::index(); task < count * kTasksPerRow; task += Threads::count()) {
       const int row = task / kTasksPerRow, part = task % kTasksPerRow;
+      if (part * 2 * kPairs >= dim) continue;
       const double position = position_of(row);
       Angles<kPairs> angles;
       AL_UNROLL
@@ -37,7 +38,7 @@ struct RowRotator {
         const double turns = position * turns_per_position[part * kPairs + i];
         angles.cos[i] = cos_of_turns(turns), angles.sin[i] = cos_of_turns(turns - 0.25);
       }
-      const RotaryPairs<kPairs> pairs(kDim, true, part);
+      const RotaryPairs<kPairs> pairs(dim, true, part);
       pairs.store_runs(rows[row], pairs.rotate(pairs.load_runs(rows[row]), angles));
     }
   }
