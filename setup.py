@@ -4,6 +4,7 @@ from setuptools import find_packages, setup
 
 setup(
     packages=[*find_packages(include=["aiter_like*"]), "aiter_like.csrc"],
+    py_modules=["aiter_like_vllm"],
     package_dir={"aiter_like.csrc": "csrc"},
     package_data={
         "aiter_like": ["py.typed"],
