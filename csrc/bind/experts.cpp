@@ -126,7 +126,7 @@ AL_OP(moe_experts, const TensorView& x, const TensorView& w1, const TensorView& 
       const OptionalTensor& w1_scale, const OptionalTensor& w2_scale, const OptionalTensor& w1_bias,
       const OptionalTensor& w2_bias, std::string_view activation, std::optional<double> alpha,
       std::optional<double> limit, bool interleaved, int64_t first_expert,
-      std::optional<int64_t> num_experts, const TensorView& out) {
+      std::optional<int64_t> num_experts, const OptionalTensor& expert_map, const TensorView& out) {
   const auto [tokens, hidden] = check(x).dims("tokens", "hidden");
   const auto [experts, _, inner] = check(w2).dims("experts", "hidden", "I");
   const auto [__, top_k] = check(expert_ids).dims("tokens", "top_k");
@@ -150,6 +150,12 @@ AL_OP(moe_experts, const TensorView& x, const TensorView& w1, const TensorView& 
   check(weights).shape({tokens, top_k}).dtype({kF32, kBF16, kF16});
   x_scale ? check(out).dtype(k16Bit) : check(out).dtype_of(x);
   check(out).shape({tokens, hidden}).dense_rows(8).writable();
+  if (expert_map) {
+    call.require(first_expert == 0, "first_expert must be 0 with an expert_map, got ",
+                 first_expert);
+    check(*expert_map).shape({Dim("num_experts", num_experts.value_or(-1))}).dtype(kIndexTypes);
+    num_experts = expert_map->size(0);
+  }
   call.require(num_experts || first_expert == 0, "num_experts must be given with first_expert");
   const int all_experts = call.count("num_experts", num_experts.value_or(experts));
   call.require(first_expert >= 0 && first_expert <= all_experts - experts, "the ", experts.size,
@@ -196,14 +202,22 @@ AL_OP(moe_experts, const TensorView& x, const TensorView& w1, const TensorView& 
   }
   up.a = input.values, up.a_scale = input.scales, up.a_rows = int(tokens);
   up.gather = row_of_pair + pairs, up.is_gated = !up.is_sliced, up.gating = gating;
-  up.being_sorted = {strided<2>(expert_ids), FastDiv::by(top_k), pairs, int(first_expert),
-                     int(experts)};
+  up.being_sorted = {
+      strided<2>(expert_ids),
+      FastDiv::by(top_k),
+      pairs,
+      int(first_expert),
+      int(experts),
+      indices(expert_map),
+      call.bound(expert_ids, all_experts, "holds an id past num_experts; it added nothing")};
+  if (expert_map)
+    up.being_sorted.own_experts =
+        call.bound(*expert_map, experts, "names an expert past those of w1; it added nothing");
   down.a = activated.values, down.a_scale = activated.scales, down.a_rows = pairs;
   down.follows_product = true, down.out = results;
 
   launch(SortParams{up.being_sorted,
-                    call.bound(expert_ids, all_experts,
-                               "holds an id past num_experts; it added nothing"),
+
                     row_of_pair, row_of_pair + pairs, groups, tiles, log2_tile_rows, strided<1>(x),
                     quantizes ? input : OutputRows{}, int(tokens), row_runs},
          stream);

@@ -130,6 +130,18 @@ def test_ranks_results_add_up_and_idle_experts_are_not_read(device, dtype):
     torch.testing.assert_close(total, moe_experts(**a).float(), rtol=0.02, atol=0.05)
 
 
+def test_an_expert_map_places_experts_anywhere(device):
+    a = layer_arguments(device, 9, BF16, experts=3, hidden=8, inner=8, num_experts=6)
+    places = torch.tensor([2, -1, 0, -5, 1, -1], device=device)
+    out = moe_experts(**a, expert_map=places)
+    assert_layer_matches(out, a | {"expert_ids": places[a["expert_ids"]]})
+    a["expert_ids"][0, 0] = 1
+    bad = a | {"expert_map": places.where(places != -1, 3), "out": out}
+    assert_skipped_with_fault(
+        moe_experts, bad, a | {"expert_map": places, "out": out * 0}, "expert_map"
+    )
+
+
 def test_an_id_past_the_model_is_a_fault(device):
     a = layer_arguments(device, 3, BF16, hidden=8, inner=8, num_experts=6)
     bad, padded = (a | {"expert_ids": a["expert_ids"].long(), "out": a["x"] * 0} for _ in range(2))

@@ -13,7 +13,8 @@ def _moe_experts(
     x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, expert_ids: Tensor, x_scale: Tensor | None,
     w1_scale: Tensor | None, w2_scale: Tensor | None, w1_bias: Tensor | None,
     w2_bias: Tensor | None, activation: str, alpha: float | None, limit: float | None,
-    interleaved: bool, first_expert: int, num_experts: int | None, out: Tensor,
+    interleaved: bool, first_expert: int, num_experts: int | None, expert_map: Tensor | None,
+    out: Tensor,
 ) -> None: ...  # fmt: skip
 
 
@@ -35,6 +36,7 @@ def moe_experts(
     interleaved: bool | None = None,
     first_expert: int = 0,
     num_experts: int | None = None,
+    expert_map: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Each token's weighted sum over its experts of `w2 @ (act(gate @ x) * (up @ x))`.
@@ -59,6 +61,8 @@ def moe_experts(
     interleaved: whether gate and up rows alternate. "swigluoai" needs it said.
     first_expert, num_experts: the weights are those of the experts from `first_expert` on, among
         the model's `num_experts`. By default they are the whole model's.
+    expert_map: in place of those, for any placement: [num_experts], int32 or int64, with each
+        expert's place in `w1`, or a negative one if it is another rank's.
     out: like `x`, and may be `x`. For an fp8 `x` it is bf16 or fp16, by default bf16.
     """
     if out is None:
@@ -67,7 +71,7 @@ def moe_experts(
     _moe_experts(
         x, w1, w2, weights, expert_ids, x_scale, w1_scale, w2_scale, w1_bias, w2_bias, activation,
         alpha, limit, is_interleaved("moe_experts", activation, interleaved), first_expert,
-        num_experts, out,
+        num_experts, expert_map, out,
     )  # fmt: skip
     return out
 

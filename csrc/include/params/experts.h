@@ -23,6 +23,8 @@ struct Choices {
   Strided<2> expert_ids;  // [tokens, top_k]
   FastDiv top_k;
   int pairs, first_expert, experts;  // this rank's
+  Indices expert_map;                // optional: from the model's ids to this rank's
+  Bound all_experts, own_experts;
 
   AL_HOST_DEVICE PendingIndex request(int pair) const {
     if (pair >= pairs) return {};
@@ -32,14 +34,18 @@ struct Choices {
 
   // Among this rank's experts, or -1.
   AL_HOST_DEVICE int local_expert(PendingIndex requested) const {
-    const uint64_t expert = requested.value(expert_ids.dtype) - uint64_t(first_expert);
-    return expert < uint64_t(experts) ? int(expert) : -1;
+    const int64_t id = requested.value(expert_ids.dtype);
+    if (!all_experts.holds_unless_padding(id)) return -1;
+    if (expert_map) [[unlikely]] {
+      const int64_t expert = expert_map[int(id)];
+      return own_experts.holds_unless_padding(expert) ? int(expert) : -1;
+    }
+    return uint32_t(id - first_expert) < uint32_t(experts) ? int(id) - first_expert : -1;
   }
 };
 
 // A stable sort. Other blocks of the same launch quantise x, if `quantized` is given.
 struct SortParams : Choices {
-  Bound all_experts;
   int* row_of_pair;  // -1 for padding and for other ranks' experts
   int* token_of_row;
   RowGroup* groups;

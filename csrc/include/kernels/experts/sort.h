@@ -99,7 +99,6 @@ struct SortPairs {
 
   // Lanes with the same expert find each other by a vote on each of its bits.
   static AL_DEVICE void place(const Params& p, int* next_rows, int pair, PendingIndex id) {
-    p.all_experts.holds_unless_padding(id.value(p.expert_ids.dtype));
     const int expert = p.local_expert(id);
     LaneMask same = ballot(expert >= 0);
     AL_UNROLL
