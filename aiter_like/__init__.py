@@ -5,6 +5,13 @@ The names in `__all__`, `aiter_like.compat` and the command line are public. The
 
 from aiter_like.jit.decorator import compile_ops
 from aiter_like.jit.faults import synchronize
+from aiter_like.ops.activation import (
+    act_and_mul_quant,
+    gelu_and_mul,
+    gelu_tanh_and_mul,
+    silu_and_mul,
+    swigluoai_and_mul,
+)
 from aiter_like.ops.attention.gqa import AttentionRope, paged_attention, ragged_attention
 from aiter_like.ops.attention.indexer import indexer_scores, ragged_indexer_scores
 from aiter_like.ops.attention.merge import merge_attention, merge_attention_across_ranks
@@ -21,6 +28,10 @@ from aiter_like.ops.kv_cache.gather import (
     dequantize_kv_cache,
     dequantize_mla_cache,
     gather_mla_cache,
+)
+from aiter_like.ops.kv_cache.norm_rope import (
+    fused_mla_norm_rope_and_cache,
+    fused_qk_norm_rope_and_cache,
 )
 from aiter_like.ops.kv_cache.paged import (
     append_paged_kv_cache,
@@ -57,12 +68,15 @@ from aiter_like.ops.moe.all_to_all import (
     moe_a2a_initialize,
     moe_a2a_sanitize_expert_ids,
 )
+from aiter_like.ops.moe.experts import gemm_fp8, moe_experts
+from aiter_like.ops.moe.routing import moe_route
 from aiter_like.ops.norm import (
     fused_add_rmsnorm,
     fused_add_rmsnorm_quant,
     gemma_fused_add_rmsnorm,
     gemma_rmsnorm,
     layernorm,
+    layernorm_quant,
     rmsnorm,
     rmsnorm_quant,
 )
@@ -77,6 +91,7 @@ from aiter_like.ops.rope import (
     apply_rope_pos_ids_inplace,
     apply_rope_with_cos_sin_cache,
     apply_rope_with_cos_sin_cache_inplace,
+    apply_rope_with_tables,
 )
 from aiter_like.ops.sampling import (
     chain_speculative_sampling,
@@ -104,6 +119,7 @@ __all__ = [
     "MLACacheViews",
     "MoeAlltoAll",
     "SharedPrefixes",
+    "act_and_mul_quant",
     "append_paged_kv_cache",
     "append_paged_mla_kv_cache",
     "apply_llama31_rope",
@@ -116,6 +132,7 @@ __all__ = [
     "apply_rope_pos_ids_inplace",
     "apply_rope_with_cos_sin_cache",
     "apply_rope_with_cos_sin_cache_inplace",
+    "apply_rope_with_tables",
     "chain_speculative_sampling",
     "compile_ops",
     "concat_and_cache_mla",
@@ -127,16 +144,22 @@ __all__ = [
     "fused_add_rmsnorm",
     "fused_add_rmsnorm_quant",
     "fused_kv_norm_rope_group_quant",
+    "fused_mla_norm_rope_and_cache",
+    "fused_qk_norm_rope_and_cache",
     "fused_qk_norm_rope_group_quant",
     "fused_qk_norm_rope_group_quant_concat_and_cache_mla",
     "fused_qk_rope_concat_and_cache_mla",
     "gather_mla_cache",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "gemm_fp8",
     "gemma_fused_add_rmsnorm",
     "gemma_rmsnorm",
     "get_batch_indices_positions",
     "indexer_k_quant_and_cache",
     "indexer_scores",
     "layernorm",
+    "layernorm_quant",
     "merge_attention",
     "merge_attention_across_ranks",
     "min_p_sampling_from_probs",
@@ -146,6 +169,8 @@ __all__ = [
     "moe_a2a_get_workspace_size_per_rank",
     "moe_a2a_initialize",
     "moe_a2a_sanitize_expert_ids",
+    "moe_experts",
+    "moe_route",
     "nvfp4_quantize_append_paged_kv_cache",
     "nvfp4_quantize_append_paged_kv_cache_with_slot_mapping",
     "paged_attention",
@@ -165,10 +190,12 @@ __all__ = [
     "sampling_from_probs",
     "sampling_from_uniforms",
     "shared_prefix_attention",
+    "silu_and_mul",
     "softmax",
     "sparse_mla_attention",
     "split_kv_cache",
     "split_mla_cache",
+    "swigluoai_and_mul",
     "synchronize",
     "top_k",
     "top_k_mask_logits",

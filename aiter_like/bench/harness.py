@@ -22,7 +22,7 @@ _REST_SECONDS = 0.1
 _FREED_BYTES_PER_SECOND = 3e10
 _DISTRIBUTIONS = {  # whose versions a report gives, and the peers in each
     "flashinfer": ("flashinfer-python", {"flashinfer"}),
-    "vllm": ("vllm", {"FA3", "FlashMLA", "DeepGEMM"}),
+    "vllm": ("vllm", {"FA3", "FlashMLA", "DeepGEMM", "vLLM", "vLLM Triton", "vLLM DeepGEMM"}),
 }
 
 
