@@ -1,0 +1,86 @@
+"""vLLM's kernels for the gated delta rule. Each takes the arguments of our op.
+
+A prefill peer is spared what vLLM launches around it: it gets dense inputs and dense states, and
+the Triton one also normalised queries and keys, and activated gates.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from aiter_like.bench.harness import Peer
+from aiter_like.bench.timing import Work
+from aiter_like.bench.vllm_peers import peer
+from aiter_like.testing.deltanet import reference
+from aiter_like.testing.deltanet.cases import Arguments
+
+_FLA = "vllm.third_party.flash_linear_attention.ops"
+_KIMI = "vllm.models.kimi_k3.nvidia.ops.third_party.kda"
+_FLASH_KDA = "_flashkda_C.abi3.so"
+
+
+def _in_vllm(path: str) -> Path | None:
+    spec = find_spec("vllm")
+    found = Path(spec.origin).parent / path if spec and spec.origin else None
+    return found if found and found.exists() else None
+
+
+def _packed(a: Arguments) -> Tensor:
+    return torch.cat([a[name].flatten(1) for name in "qkv"], 1)
+
+
+def _triton_decode(a: Arguments) -> Work:
+    decode = import_module(f"{_FLA}.fused_recurrent").fused_recurrent_gated_delta_rule_packed_decode
+    inputs = _packed(a), a["g"], a["beta"], a["a_log"], a["dt_bias"], a["q"].shape[2] ** -0.5
+    state, out = a["state"].clone(), a["v"].new_empty(a["v"].shape)[:, None]
+    return lambda: decode(*inputs, state, out, a["state_indices"], True)[0][:, 0]
+
+
+def _triton_kda_decode(a: Arguments) -> Work:
+    decode = import_module(f"{_KIMI}.fused_recurrent").fused_recurrent_kda_packed_decode
+    inputs = _packed(a), a["g"][None], a["beta"][None], a["a_log"], a["dt_bias"], a["lower_bound"]
+    state = a["state"].clone()
+    return lambda: decode(*inputs, state, a["state_indices"])[0][0]
+
+
+def _triton_prefill(a: Arguments) -> Work:
+    q, k = (reference.l2_normalize(a[name].float()).to(a["v"].dtype) for name in "qk")
+    g = reference.gate(a["g"], a["a_log"], a["dt_bias"], None).float()
+    inputs = (x.contiguous()[None] for x in (q, k, a["v"], g, a["beta"].float().sigmoid()))
+    prefill = partial(
+        import_module(f"{_FLA}.chunk").chunk_gated_delta_rule, *inputs,
+        initial_state=a["state"][a["state_indices"]], output_final_state=True,
+        cu_seqlens=a["qo_indptr"],
+    )  # fmt: skip
+    return lambda: prefill()[0][0]
+
+
+def _flash_kda(a: Arguments) -> Work:
+    torch.ops.load_library(str(_in_vllm(_FLASH_KDA)))
+    ops, (tokens, heads, dim) = torch.ops._flashkda_C, a["v"].shape
+    q, k, v, g, beta = (a[name].contiguous()[None] for name in ("q", "k", "v", "g", "beta"))
+    state, out = a["state"][a["state_indices"]], torch.empty_like(v)
+    workspace = v.new_empty(ops.get_workspace_size(tokens, heads, len(state)), dtype=torch.uint8)
+    prefill = partial(
+        ops.fwd, q, k, v, g, beta, dim**-0.5, out, workspace, a["a_log"], a["dt_bias"],
+        a["lower_bound"], a["qo_indptr"], state, torch.empty_like(state),
+    )  # fmt: skip
+    return lambda: (prefill(), out[0])[1]
+
+
+def peers_for(a: Arguments) -> tuple[Peer, ...]:
+    """Empty unless the installed vLLM has the kernel, and it can run here."""
+    choices: dict[tuple[bool, bool], Callable[[Arguments], Work]] = {
+        (False, False): _triton_decode,
+        (True, False): _triton_kda_decode,
+        (False, True): _triton_prefill,
+        (True, True): _flash_kda,
+    }
+    prepare = choices[a["g"].dim() == 3, "qo_indptr" in a]
+    name, path = ("FlashKDA", _FLASH_KDA) if prepare is _flash_kda else ("FLA", "triton_utils")
+    return tuple(peer(name, prepare, a)) if _in_vllm(path) else ()

@@ -1,0 +1,76 @@
+// Lists a batch's prompts and their chunks, so that no later block is spent on a decode. Each 256
+// requests are ordered longest first, which lets the short prompts fill the gaps at the end.
+#pragma once
+
+#include "kernels/common/reduce.h"
+#include "requests.h"
+
+namespace aiter_like {
+
+struct PlanChunks {
+  static constexpr int kThreads = 256;
+
+  struct Params {
+    StateBatch requests;
+    ChunkPlan plan;
+    int most_recurrent;
+    float fused_share;  // one pass is quicker unless a prompt has more than this of all chunks
+  };
+
+  struct Shared {
+    int tokens[kThreads], first_token[kThreads], first_chunk[kThreads];
+  };
+
+  static AL_DEVICE void run(const Params& p, Shared& shared) {
+    const int thread = threadIdx.x;
+    int prompts = 0, longest = 0;
+    int64_t chunks = 0;
+    for (int base = 0; base < p.requests.batch; base += kThreads) {
+      const int count = min(kThreads, p.requests.batch - base);
+      StateRequest request{.slot = -1};
+      if (thread < count) request = StateRequest::read(p.requests, base + thread);
+      const int tokens = request.is_prompt(p.most_recurrent) ? request.tokens : 0;
+      shared.tokens[thread] = tokens;
+      sync_block();
+
+      int rank = prompts;
+      int64_t first_chunk = chunks;
+      for (int i = 0; i < count; ++i) {
+        const int other = shared.tokens[i], its_chunks = ceil_div(other, kChunkTokens);
+        if (other > tokens || (other == tokens && i < thread)) ++rank, first_chunk += its_chunks;
+        prompts += other > 0, chunks += its_chunks, longest = max(longest, its_chunks);
+      }
+      // Only requests that overlap need more room, and reading those has reported a fault.
+      if (prompts > p.plan.max_prompts || chunks > p.plan.max_chunks) {
+        prompts = chunks = 0;
+        break;
+      }
+      if (tokens) {
+        p.plan.prompts[rank] = {base + thread,    request.first_token, tokens,
+                                int(first_chunk), request.slot,        request.has_state};
+      }
+      shared.first_token[thread] = request.first_token, shared.first_chunk[thread] = first_chunk;
+      sync_block();
+
+      for (int i = wave_id(); i < count; i += kThreads / kWaveSize) {
+        for (int c = lane_id(); c < ceil_div(shared.tokens[i], kChunkTokens); c += kWaveSize) {
+          p.plan.chunks[shared.first_chunk[i] + c] = {
+              shared.first_token[i] + c * kChunkTokens,
+              min(kChunkTokens, shared.tokens[i] - c * kChunkTokens)};
+        }
+      }
+      sync_block();
+    }
+    if (thread == 0) *p.plan.counts = {prompts, int(chunks), 0, longest <= p.fused_share * chunks};
+  }
+};
+
+// The number of the next item that no block has taken. Every thread of the block must call it.
+AL_DEVICE int take_item(const ChunkPlan& plan, int& shared) {
+  sync_block();
+  if (threadIdx.x == 0) shared = gridDim.x + atomicAdd(&plan.counts->taken, 1);
+  sync_block();
+  return uniform(shared);
+}
+
+}  // namespace aiter_like
