@@ -31,9 +31,11 @@ AL_OP(indexer_scores, const TensorView& q, const TensorView& weights, const Tens
       const TensorView& page_table, const TensorView& kv_lens, const OptionalTensor& qo_indptr,
       int64_t max_kv_len, bool preshuffle, bool bytes_are_fnuz, const TensorView& out) {
   const auto [tokens, heads] = checked_queries(q, weights);
-  const DType fp8_format = checked_fp8_format(k_cache, bytes_are_fnuz);
-  IndexerCache cache(k_cache, kIndexerDim, 1, preshuffle);
-  cache.quantized.dtype = fp8_format;
+  const bool is_fp4 = IndexerCache::holds_mxfp4(k_cache, kIndexerDim);
+  const DType format = is_fp4 ? kE2M1x2 : checked_fp8_format(k_cache, bytes_are_fnuz);
+  IndexerCache cache = is_fp4 ? IndexerCache::mxfp4(k_cache, kIndexerDim, preshuffle)
+                              : IndexerCache(k_cache, kIndexerDim, 1, preshuffle);
+  cache.quantized.dtype = format;
   const Requests requests = checked_requests(call, kv_lens, qo_indptr, tokens, heads, true);
   check(page_table).shape({Dim("batch", requests.batch), any("max_pages")}).dtype(kIndexTypes);
   check(out).shape({tokens, Dim("max_kv_len", max_kv_len)}).dtype({kF32}).dense_rows().writable();
@@ -66,10 +68,14 @@ AL_OP(ragged_indexer_scores, const TensorView& q, const TensorView& weights, con
       bool bytes_are_fnuz, const TensorView& out) {
   const auto [tokens, heads] = checked_queries(q, weights);
   const auto [keys, _] = check(k).dims("keys", "head_dim");
-  const DType fp8_format = checked_fp8_format(k, bytes_are_fnuz);
-  check(k).shape({keys, Dim("head_dim", kIndexerDim)}).dense_rows(4);
+  const Dim fp4_width("head_dim/2", kIndexerDim / 2);
+  const bool is_fp4 = k.dtype == kE2M1x2 || (k.dtype == kU8 && k.size(1) == fp4_width);
+  const DType format = is_fp4 ? kE2M1x2 : checked_fp8_format(k, bytes_are_fnuz);
+  check(k).shape({keys, is_fp4 ? fp4_width : Dim("head_dim", kIndexerDim)}).dense_rows(4);
   check(k).require(keys <= kMaxKeys, "have at most 2^24 keys, got ", keys.size);
-  if (k_scale.rank == 2) {
+  if (is_fp4) {
+    check(k_scale).shape({keys, Dim("head_dim/32", 4)}).dtype({kE8M0, kU8}).dense_rows(4);
+  } else if (k_scale.rank == 2) {
     check(k_scale).dtype({kF32, kU8, kE4M3, kE4M3Fnuz});
     const int items = 4 / k_scale.item_bytes;
     check(k_scale).shape({keys, items}).dense_rows(items);
@@ -80,7 +86,7 @@ AL_OP(ragged_indexer_scores, const TensorView& q, const TensorView& weights, con
   check(key_ends).shape({tokens}).dtype(kIndexTypes);
   check(out).shape({tokens, keys}).dtype({kF32}).dense_rows().writable();
   call.count("tokens * heads", tokens * heads);
-  const QuantizedRows quantized{{k.data, {0, keys > 1 ? k.stride(0) : 0}, fp8_format}, false};
+  const QuantizedRows quantized{{k.data, {0, keys > 1 ? k.stride(0) : 0}, format}, false};
   launch(
       IndexerParams{
           .q = strided<2>(q),

@@ -5,13 +5,15 @@
 
 namespace aiter_like {
 
-template <class X, int kTokens, int kMostHeads, int kResidentBlocks>
-using Indexer = PortableIndexer<X, WaveMatrix<X>, kTokens, kMostHeads, kResidentBlocks>;
+template <class Kind, int kTokens, int kMostHeads, int kResidentBlocks>
+using Indexer = PortableIndexer<Kind, WaveMatrix, kTokens, kMostHeads, kResidentBlocks>;
 
 // From sm90 to sm110, fp8 mma.sync compiles to conversions and fp16 products, which on an H200 take
 // longer than widening once. sm90's portable build has it all the same, so that it can be tested.
 void launch(const IndexerParams& p, const Stream& stream) {
   [[maybe_unused]] const int heads = p.requests.heads.divisor;
+  if (p.quantized.dtype == DType::kE2M1x2)
+    return Indexer<Mxfp4Keys, 1, kIndexerMaxHeads, 3>::launch(p, stream);
 #if AL_HOPPER_KERNELS
   if (suits_sm90_indexer(p)) {
     if (heads <= 32) return Sm90Indexer<32>::launch(p, stream);

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from aiter_like.device import native_e4m3
 from aiter_like.jit.decorator import compile_ops
 from aiter_like.ops.checks import require_tensors
+from aiter_like.ops.kv_cache.formats import bytes_are_fnuz
 
 _MAX_KEYS = 1 << 24
 
@@ -39,7 +39,8 @@ def indexer_scores(
         whose sums keep about 14 bits on NVIDIA GPUs.
     weights: [tokens, heads], fp32, bf16 or fp16.
     k_cache: [pages, page_size, 132], as `indexer_k_quant_and_cache` writes it with a
-        `quant_block_size` of 128 and the same `preshuffle`, which its bytes do not record.
+        `quant_block_size` of 128 and the same `preshuffle`, which its bytes do not record. Or
+        [pages, page_size, 68] in MXFP4.
     page_table, kv_lens, qo_indptr: as in `mla_attention`, with a [batch, max_pages] table.
     max_kv_len: up to 2^24. A longer request is a fault.
     """
@@ -52,7 +53,7 @@ def indexer_scores(
         raise ValueError(f"indexer_scores: max_kv_len must be from 0 to 2^24, got {max_kv_len}")
     if out is None:
         out = q.new_empty((q.shape[0], max_kv_len), dtype=torch.float32)
-    is_fnuz = native_e4m3(q.device) == torch.float8_e4m3fnuz
+    is_fnuz = bytes_are_fnuz(k_cache)
     _indexer_scores(
         q, weights, k_cache, page_table, kv_lens, qo_indptr, max_kv_len, preshuffle, is_fnuz, out
     )
@@ -83,12 +84,13 @@ def ragged_indexer_scores(
 
     q, weights: as in `indexer_scores`.
     k: [keys, 128], up to 2^24 rows of e4m3 values, as `cp_gather_indexer_k_quant_cache` gives them.
-    k_scale: fp32 [keys] or [keys, 1], or the same memory as bytes, [keys, 4].
+        Or MXFP4: [keys, 64] in float4_e2m1fn_x2 or uint8.
+    k_scale: fp32 [keys] or [keys, 1], or the same memory as bytes, [keys, 4]. For MXFP4, e8m0 or
+        uint8 [keys, 4].
     key_begins, key_ends: [tokens], int32 or int64. Unless 0 <= begin <= end <= keys, it is a fault.
     """
     require_tensors("ragged_indexer_scores", q=(q, 3), k=(k, 2))
     if out is None:
         out = q.new_empty((q.shape[0], k.shape[0]), dtype=torch.float32)
-    is_fnuz = native_e4m3(q.device) == torch.float8_e4m3fnuz
-    _ragged_indexer_scores(q, weights, k, k_scale, key_begins, key_ends, is_fnuz, out)
+    _ragged_indexer_scores(q, weights, k, k_scale, key_begins, key_ends, bytes_are_fnuz(k), out)
     return out

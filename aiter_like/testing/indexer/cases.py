@@ -11,6 +11,7 @@ from torch import Tensor
 import aiter_like
 from aiter_like.device import native_e4m3
 from aiter_like.jit.target import target_for
+from aiter_like.testing.formats import FP4
 from aiter_like.testing.indexer import reference
 from aiter_like.testing.mla.cases import Arguments, mla_arguments
 from aiter_like.testing.quantize.reference import indexer_k_quant_and_cache
@@ -45,7 +46,8 @@ def indexer_arguments(
     )  # fmt: skip
     q, keys = dense["q_nope"], dense["ckv_cache"].flatten(0, 1)
     cache_dtype = cache_dtype or _key_format(dtype, q.device)
-    cache = keys.new_empty((len(keys) // page_size, page_size, 132), dtype=cache_dtype)
+    entry = 68 if cache_dtype == FP4 else 132
+    cache = keys.new_empty((len(keys) // page_size, page_size, entry), dtype=cache_dtype)
     raw(cache).fill_(0xFF)
     slots = torch.arange(len(keys), device=device).masked_fill(keys[:, 0].isnan(), -1)
     indexer_k_quant_and_cache(keys, cache, slots, 128, None, preshuffle)

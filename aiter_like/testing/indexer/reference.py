@@ -5,12 +5,20 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from aiter_like.testing.formats import FP4, dequantize
 from aiter_like.testing.quantize.reference import cp_gather_indexer_k_quant_cache
 
 
 def _scores_of_token(query: Tensor, weight: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     query, weight = query.double(), weight.double()
     return (keys @ query.T).relu() @ weight, keys.abs() @ (weight.abs() @ query.abs())
+
+
+def _keys(k: Tensor, scales: Tensor) -> Tensor:
+    """`scales` has four bytes for each key."""
+    if k.shape[1] == 64:
+        return dequantize(k.view(FP4), scales.view(torch.uint8))
+    return k.double() * scales.view(torch.float32).reshape(-1, 1)
 
 
 def indexer_scores(
@@ -30,11 +38,13 @@ def indexer_scores(
     bounds = range(len(q) + 1) if qo_indptr is None else qo_indptr.tolist()
     for request, (first, end) in enumerate(pairwise(bounds)):
         length, table = int(kv_lens[request]), page_table[request : request + 1]
-        quantized = k_cache.new_zeros(length, q.shape[-1])
+        quantized = q.new_zeros(length, k_cache.shape[-1] - 4, dtype=torch.uint8).view(
+            k_cache.dtype
+        )
         scales = q.new_zeros(length, 1, dtype=torch.float32)
         ends = table.new_tensor([0, length])
         cp_gather_indexer_k_quant_cache(k_cache, quantized, scales, table, ends, preshuffle)
-        keys = quantized.double() * scales
+        keys = _keys(quantized, scales)
         is_padding = table[0, torch.arange(length, device=q.device) // k_cache.shape[1]] < 0
         for token in range(first, end):
             seen = max(length - (end - 1 - token), 0)
@@ -49,7 +59,7 @@ def ragged_indexer_scores(
     """The same two results."""
     scores = q.new_full((len(q), len(k)), -torch.inf, dtype=torch.float64)
     magnitudes = torch.zeros_like(scores)
-    keys = k.double() * k_scale.reshape(-1, 1)
+    keys = _keys(k, k_scale)
     for token, seen in enumerate(map(slice, key_begins.tolist(), key_ends.tolist())):
         mine = _scores_of_token(q[token], weights[token], keys[seen])
         scores[token, seen], magnitudes[token, seen] = mine

@@ -11,7 +11,9 @@ constexpr bool kHasNativeE2M1 = false;
 
 AL_DEVICE uint32_t pack_native_e2m1(const Floats<8>& x, float power) { __builtin_unreachable(); }
 template <class X>
-AL_DEVICE Packed<X, 8> unpack_native_e2m1(uint32_t codes);
+AL_DEVICE Packed<X, 8> unpack_native_e2m1(uint32_t codes, float power) {
+  __builtin_unreachable();
+}
 
 // A byte from each word in turn, from their low (0) or high (1) halves.
 AL_DEVICE uint32_t interleave_bytes(uint32_t even, uint32_t odd, int half) {

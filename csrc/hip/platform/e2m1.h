@@ -17,10 +17,11 @@ AL_DEVICE uint32_t pack_native_e2m1(const Floats<8>& x, float power) {
   return amdgcn::insert_e2m1_pair<3>(codes, x[6], x[7], power);
 }
 
+// The values times `power`.
 template <class X>
-AL_DEVICE Packed<X, 8> unpack_native_e2m1(uint32_t codes) {
-  return {amdgcn::e2m1_pair_to<X, 0>(codes), amdgcn::e2m1_pair_to<X, 1>(codes),
-          amdgcn::e2m1_pair_to<X, 2>(codes), amdgcn::e2m1_pair_to<X, 3>(codes)};
+AL_DEVICE Packed<X, 8> unpack_native_e2m1(uint32_t codes, float power) {
+  return {amdgcn::e2m1_pair_to<X, 0>(codes, power), amdgcn::e2m1_pair_to<X, 1>(codes, power),
+          amdgcn::e2m1_pair_to<X, 2>(codes, power), amdgcn::e2m1_pair_to<X, 3>(codes, power)};
 }
 
 // A byte from each word in turn, from their low (0) or high (1) halves.

@@ -12,9 +12,9 @@ constexpr int kIndexerDim = 128, kIndexerMaxHeads = 128;
 struct IndexerParams {
   Strided<2> q;             // [tokens, heads, kIndexerDim], 16-bit or e4m3
   Strided<2> weights;       // [tokens, heads], 16-bit or fp32
-  QuantizedRows quantized;  // [pages, page_size, kIndexerDim]
-  Strided<3> scales;        // [pages, page_size, 1], fp32
-  bool is_aligned;          // every run of fp8 values starts at a multiple of 16 bytes
+  QuantizedRows quantized;  // [pages, page_size, kIndexerDim], e4m3 or e2m1
+  Strided<3> scales;        // [pages, page_size, 1] of fp32, or for e2m1 [..., 4] of e8m0
+  bool is_aligned;          // every run of a key starts at a multiple of 16 bytes
   Strided<2> page_table;
   FastDiv page_size;
   Bound pages;

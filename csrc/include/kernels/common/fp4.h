@@ -9,25 +9,38 @@
 
 namespace aiter_like {
 
+constexpr uint64_t kE2M1InFp16 = 0x464442403E3C3800;  // the high byte of each magnitude
+
+// 16-bit numbers, from tables of the high and the low byte of each magnitude.
+AL_DEVICE Packed<fp16, 8> look_up_e2m1(uint32_t codes, uint64_t high_bytes, uint64_t low_bytes) {
+  Packed<fp16, 8> values;
+  AL_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const uint32_t signs = interleave_bytes(codes << 4, codes, half) & 0x80808080;
+    const uint32_t high = look_up_bytes(high_bytes, codes, half) | signs;
+    const uint32_t low = low_bytes ? look_up_bytes(low_bytes, codes, half) : 0;
+    values.word[2 * half] = interleave_bytes(low, high, 0);
+    values.word[2 * half + 1] = interleave_bytes(low, high, 1);
+  }
+  return values;
+}
+
 // Exact. X is bf16 or fp16.
 template <class X>
 AL_DEVICE Packed<X, 8> widen_e2m1(uint32_t codes) {
   if constexpr (kHasNativeE2M1) {
-    return unpack_native_e2m1<X>(codes);
+    return unpack_native_e2m1<X>(codes, 1);
+  } else if constexpr (std::is_same_v<X, bf16>) {
+    return bit_cast<Packed<X, 8>>(look_up_e2m1(codes, 0x404040403F3F3F00, 0xC0804000C0800000));
   } else {
-    constexpr bool kIsBf16 = std::is_same_v<X, bf16>;
-    constexpr uint64_t kHighBytes = kIsBf16 ? 0x404040403F3F3F00 : 0x464442403E3C3800;
-    Packed<X, 8> values;
-    AL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t signs = interleave_bytes(codes << 4, codes, half) & 0x80808080;
-      const uint32_t high = look_up_bytes(kHighBytes, codes, half) | signs;
-      const uint32_t low = kIsBf16 ? look_up_bytes(0xC0804000C0800000, codes, half) : 0;
-      values.word[2 * half] = interleave_bytes(low, high, 0);
-      values.word[2 * half + 1] = interleave_bytes(low, high, 1);
-    }
-    return values;
+    return look_up_e2m1(codes, kE2M1InFp16, 0);
   }
+}
+
+// The same in fp16, times 2^exponent, which is from -13 to 13.
+AL_DEVICE Packed<fp16, 8> widen_e2m1_shifted(uint32_t codes, int exponent) {
+  if constexpr (kHasNativeE2M1) return unpack_native_e2m1<fp16>(codes, power_of_two(exponent));
+  return look_up_e2m1(codes, kE2M1InFp16 + exponent * 0x0404040404040400, 0);
 }
 
 AL_DEVICE Floats<8> from_e2m1(uint32_t codes) { return widen(widen_e2m1<fp16>(codes)); }

@@ -1,11 +1,12 @@
 // How the portable indexer makes matrix operands of queries and keys: widened, or as they are.
 //
-// A few lanes share a key, and take turns at its runs of fp8 values. In shared memory, a head is
+// A few lanes share a key, and take turns at its runs of 16 bytes. In shared memory, a head is
 // cut into pieces of 32 bytes that the same lanes take in turn.
 #pragma once
 
 #include "kernels/attention/indexer/inputs.h"
-#include "kernels/common/fp8.h"
+#include "kernels/common/e4m3_as_fp16.h"
+#include "kernels/common/fp4.h"
 #include "kernels/common/reduce.h"
 #include "matrix.h"
 
@@ -16,12 +17,25 @@ using QuantizedRun = Packed<fp8, kQuantizedRun>;
 // 16 lanes take a head, 8 columns each.
 constexpr int kHeadLanes = kIndexerDim / 8;
 
-template <class X>
+struct Mxfp4Keys;
+
+template <class Kind>
 struct IndexerOperands;
+
+// Where a column of a head lies, so that a lane's pieces match its runs.
+template <int kSharers>
+AL_DEVICE int column_in_pieces(int column, int run_values, int piece_values) {
+  const int run = column / run_values / kSharers, sharer = column / run_values % kSharers;
+  const int in_lane = run * run_values + column % run_values;
+  return (in_lane / piece_values * kSharers + sharer) * piece_values + in_lane % piece_values;
+}
 
 // For queries in the cache's format, if the matrix instructions take that.
 template <>
 struct IndexerOperands<fp8> {
+  using Element = fp8;
+  static constexpr int kRunValues = kQuantizedRun;
+
   static bool suit(const IndexerParams& p) {
     return p.q.dtype == kNativeE4M3 && p.quantized.dtype == kNativeE4M3;
   }
@@ -30,34 +44,25 @@ struct IndexerOperands<fp8> {
     return load<8>(reinterpret_cast<const fp8*>(head) + column);
   }
 
-  // A piece is two of a lane's runs.
-  template <int kSharers>
-  static AL_DEVICE int shared_column(int column) {
-    const int run = column / kQuantizedRun / kSharers, sharer = column / kQuantizedRun % kSharers;
-    return ((run / 2 * kSharers + sharer) * 2 + run % 2) * kQuantizedRun + column % kQuantizedRun;
-  }
-
-  template <class Quantized>
-  static AL_DEVICE Quantized keys(const Quantized& quantized, DType) {
+  template <class Matrix, class Quantized>
+  static AL_DEVICE Quantized keys(const Quantized& quantized, uint32_t, DType) {
     return quantized;
   }
 
-  static AL_DEVICE float key_factor(DType) { return 1; }
+  static AL_DEVICE float key_scale(uint32_t bits, DType) { return bit_cast<float>(bits); }
 };
 
 // Exact for any queries and either format of fp8 values.
 template <>
 struct IndexerOperands<fp16> {
+  using Element = fp16;
+  static constexpr int kRunValues = kQuantizedRun;
+
   // The bits as they are, until `scale_query`.
   static AL_DEVICE Packed<fp16, 8> load_query(const char* head, int column, DType dtype) {
     if (!is_fp8(dtype)) return load<8>(reinterpret_cast<const fp16*>(head) + column);
     const auto quantized = IndexerOperands<fp8>::load_query(head, column, dtype);
     return {quantized.word[0], quantized.word[1]};
-  }
-
-  template <int kSharers>
-  static AL_DEVICE int shared_column(int column) {
-    return column;
   }
 
   // The head's largest value lands between 2^14 and 2^15, so fp16 holds a bf16 head exactly down to
@@ -74,20 +79,17 @@ struct IndexerOperands<fp16> {
     return power_of_two(-shift);
   }
 
-  template <class Quantized>
-  static AL_DEVICE auto keys(const Quantized& quantized, DType dtype) {
+  template <class Matrix, class Quantized>
+  static AL_DEVICE auto keys(const Quantized& quantized, uint32_t, DType dtype) {
     if (dtype == kNativeE4M3)
       return converted(quantized, [](uint32_t w) { return native_e4m3_to_fp16(w); });
     const bool is_fnuz =
         kNativeE4M3 == DType::kOther ? dtype == DType::kE4M3Fnuz : kNativeE4M3 == DType::kE4M3;
-    return converted(quantized, [=](uint32_t w) {
-      return Packed<fp16, 4>{shifted_pair((w << 8 & 0xFF00) | (w << 16 & 0xFF000000), is_fnuz),
-                             shifted_pair((w >> 8 & 0xFF00) | (w & 0xFF000000), is_fnuz)};
-    });
+    return converted(quantized, [=](uint32_t w) { return e4m3_as_fp16(w, is_fnuz); });
   }
 
-  static AL_DEVICE float key_factor(DType dtype) {
-    return dtype == kNativeE4M3 ? 1 : power_of_two(15 - fp8_format(dtype).bias);
+  static AL_DEVICE float key_scale(uint32_t bits, DType dtype) {
+    return bit_cast<float>(bits) * (dtype == kNativeE4M3 ? 1 : e4m3_as_fp16_factor(dtype));
   }
 
  private:
@@ -100,14 +102,39 @@ struct IndexerOperands<fp16> {
     for (int i = 0; i < kWords; ++i) values[i] = convert(words[i]);
     return values;
   }
+};
 
-  // For a format that the GPU cannot convert: two fp8 values, in bytes 1 and 3, moved into the
-  // fields of fp16 with no change of bias. That divides them by `key_factor`.
-  static AL_DEVICE uint32_t shifted_pair(uint32_t quantized, bool is_fnuz) {
-    const uint32_t signs = quantized & 0x80008000, rest = quantized >> 1 & 0x3F803F80;
-    const uint32_t is_nan =
-        is_fnuz ? (0x40004000 - rest) & signs >> 1 : (rest + 0x00800080) & 0x40004000;
-    return signs | rest | (is_nan >> 9) * 0x3F0;
+// A run is a group. Its scale becomes an exponent of fp16, relative to the key's largest. So a
+// group counts as zeros if its scale is under 2^-26 of that, and all others are exact.
+template <>
+struct IndexerOperands<Mxfp4Keys> : IndexerOperands<fp16> {
+  static constexpr int kRunValues = 2 * kQuantizedRun, kMostShift = 13;
+
+  static AL_DEVICE int largest_byte(uint32_t word) {
+    return max(max(word & 0xFF, word >> 8 & 0xFF), max(word >> 16 & 0xFF, word >> 24));
+  }
+
+  template <class Matrix, int kRuns>
+  static AL_DEVICE auto keys(const Array<Array<QuantizedRun, kRuns>, Matrix::kSharers>& quantized,
+                             uint32_t own_scales, DType) {
+    Array<Array<Packed<fp16, 8>, 4 * kRuns>, Matrix::kSharers> values;
+    const uint32_t own_gaps = largest_byte(own_scales) * 0x01010101u - own_scales;
+    AL_UNROLL
+    for (int i = 0; i < Matrix::kSharers; ++i) {
+      const uint32_t gaps = shuffle(own_gaps, Matrix::lane_of_sharer(i)) >> Matrix::sharer() * 8;
+      AL_UNROLL
+      for (int w = 0; w < 4 * kRuns; ++w) {
+        const int gap = gaps >> w / 4 * Matrix::kSharers * 8 & 0xFF;
+        values[i][w] =
+            widen_e2m1_shifted(gap > 2 * kMostShift ? 0 : quantized[i][w / 4].word[w % 4],
+                               max(kMostShift - gap, -kMostShift));
+      }
+    }
+    return values;
+  }
+
+  static AL_DEVICE float key_scale(uint32_t scales, DType) {
+    return E8M0{uint32_t(largest_byte(scales))}.value() * power_of_two(-kMostShift);
   }
 };
 

@@ -3,7 +3,7 @@
 // A block takes a tile of tokens, whose heads lie in shared memory, and a range of their keys.
 // Keys go from memory straight into the registers of the vendor's `Matrix`, as its rows: a
 // few lanes share as many keys, and each of them finds and finishes one. Page entries are fetched
-// two turns ahead, and fp8 values one. Bound by memory in decode, and by the matrix cores in
+// two turns ahead, and keys one. Bound by memory in decode, and by the matrix cores in
 // prefill.
 #pragma once
 
@@ -19,17 +19,21 @@ struct IndexerLaunch : IndexerParams {
   int block_keys;
 };
 
-template <class X, class Matrix, int kTokens, int kMostHeads, int kResidentBlocks>
+template <class Kind, template <class> class MatrixOf, int kTokens, int kMostHeads,
+          int kResidentBlocks>
 struct PortableIndexer {
   using Params = IndexerLaunch;
-  using Operands = IndexerOperands<X>;
+  using Operands = IndexerOperands<Kind>;
+  using X = Operands::Element;
+  using Matrix = MatrixOf<X>;
   using Tile = TokenTile<kTokens>;
 
   static constexpr int kThreads = 4 * kWaveSize, kMinBlocks = kResidentBlocks;
   static constexpr int kPitch = kIndexerDim + Matrix::kPadding;
   static constexpr int kHeadGroup = Matrix::kKeys, kTerms = Matrix::kTerms;
   static constexpr int kShared = Matrix::kSharers;  // keys, among as many lanes
-  static constexpr int kRuns = kIndexerDim / kShared / kQuantizedRun;
+  static constexpr int kRuns = kIndexerDim / kShared / Operands::kRunValues;
+  static constexpr int kPiece = 32 / sizeof(X);
   static constexpr int kSteps = kIndexerDim / kShared / kTerms;
   static constexpr int kMostBlockKeys = 4096, kBlocksPerUnit = 2 * kResidentBlocks;
   static_assert(kMostHeads <= kThreads);
@@ -54,7 +58,7 @@ struct PortableIndexer {
   static AL_DEVICE void stage(const Params& p, Queries& queries, int token) {
     constexpr int kAtOnce = kThreads / kHeadLanes;
     const int heads = p.requests.heads.divisor, column = threadIdx.x % kHeadLanes * 8;
-    const int to = Operands::template shared_column<kShared>(column);
+    const int to = column_in_pieces<kShared>(column, Operands::kRunValues, kPiece);
     const float weight =
         threadIdx.x < heads ? load_weight(p.weights.at(token, threadIdx.x), p.weights.dtype) : 0;
     AL_NO_UNROLL
@@ -83,7 +87,7 @@ struct PortableIndexer {
   // The keys of one turn, on their way from memory.
   struct Fetched {
     Array<Array<QuantizedRun, kRuns>, kShared> quantized;
-    float scale;
+    uint32_t scales;  // one of fp32, or four of e8m0
     bool exists;
 
     AL_DEVICE void fetch(const Params& p, int key, PendingIndex entry) {
@@ -91,7 +95,7 @@ struct PortableIndexer {
       exists = bool(place);
       // A key that does not exist reads the cache's first, and its score is not used.
       const Place at = exists ? place : Place{0, 0};
-      scale = *p.scales.at<float>(at.page, at.row, 0);
+      scales = *p.scales.at<uint32_t>(at.page, at.row, 0);
       const int64_t mine = p.quantized.run_at(at.page, at.row, 0) - p.quantized.data;
       Array<int64_t, kShared> rows;
       AL_UNROLL
@@ -117,7 +121,7 @@ struct PortableIndexer {
 
   // The unscaled score of this lane's own key. x + |x| is twice the relu, and keeps NaN.
   static AL_DEVICE float score(const Params& p, const Queries& queries, const Keys& keys) {
-    constexpr int kRows = Matrix::kLaneRows, kPiece = 32 / sizeof(X);
+    constexpr int kRows = Matrix::kLaneRows;
     Floats<kShared> sums{};
     AL_NO_UNROLL
     for (int head = 0; head < p.requests.heads.divisor; head += kHeadGroup) {
@@ -190,8 +194,9 @@ struct PortableIndexer {
 
     AL_NO_UNROLL
     for (int key = first + own; key - own < end; key += kThreads) {
-      const auto keys = bit_cast<Keys>(Operands::keys(fetched.quantized, p.quantized.dtype));
-      const float scale = fetched.scale * Operands::key_factor(p.quantized.dtype);
+      const auto keys = bit_cast<Keys>(
+          Operands::template keys<Matrix>(fetched.quantized, fetched.scales, p.quantized.dtype));
+      const float scale = Operands::key_scale(fetched.scales, p.quantized.dtype);
       const bool exists = fetched.exists;
       fetched.fetch(p, key + kThreads, entry);
       entry = look_up(key + 2 * kThreads);
