@@ -19,6 +19,7 @@ void launch(const NormRopeQuantParams& p, const Stream& stream) {
   using Row = SubwarpRow<16, 4>;
   with_16bit_type(p.dtype, [&]<class X>(X) {
     constexpr int kMostBlocks = AL_ARCH == 90 && std::is_same_v<X, bf16> ? 8 : 6;
+    if (p.head_dim != kV4HeadDim) return NormRopeQuant<X, Row, 128, 5, false>::launch(p, stream);
     if (p.paged.slots) return NormRopeQuant<X, Row, 128, kMostBlocks>::launch(p, stream);
     NormRopeQuant<X, Row, 128, 6>::launch(p, stream);
   });

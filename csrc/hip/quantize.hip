@@ -14,8 +14,9 @@ void launch(const GatherQuantizedParams& p, const Stream& stream) {
 }
 
 void launch(const NormRopeQuantParams& p, const Stream& stream) {
-  with_16bit_type(
-      p.dtype, [&]<class X>(X) { NormRopeQuant<X, SubwarpRow<16, 4>, 256, 4>::launch(p, stream); });
+  with_16bit_type(p.dtype, [&]<class X>(X) {
+    NormRopeQuant<X, SubwarpRow<16, 4>, 256, 4, false>::launch(p, stream);
+  });
 }
 
 }  // namespace aiter_like

@@ -165,8 +165,11 @@ def test_gathering_the_indexers_cache_between_guards(device, data):
 @given(data=st.data())
 def test_deepseek_v4_between_guards(device, data):
     pick = picker(data)
+    head_dim, rope_dim = pick((512, 64), (512, 64), (192, 64), (384, 128), (128, 64))
     a = cases.v4_arguments(
         device,
+        head_dim=head_dim,
+        rope_dim=rope_dim,
         tokens=pick(0, 1, 11),
         heads=pick(None, 1, 5),
         dtype=pick(BF16, FP16),
@@ -274,7 +277,7 @@ def test_a_request_longer_than_its_block_table_is_cut_short(device):
         (INDEXER, "k", torch.Tensor.float, TypeError, "k must have dtype bfloat16 or float16"),
         (GATHER, "dst_k", lambda x: x.view(FNUZ), TypeError, "dst_k must have dtype float8_e4m3fn"),
         (GATHER, "cu_seq_lens", lambda x: x[1:], ValueError, r"\[batch\+1=4\], got \[3\]"),
-        (V4, "q", lambda x: x[..., :448], ValueError, "head_dim=512"),
+        (V4, "q", lambda x: x[..., :448], ValueError, "head_dim=448"),
         (V4, "quant_group_size", lambda x: 128, ValueError, "must be 32 or 64, got 128"),
         (V4, "scale_dtype", lambda x: "fp32", ValueError, "scale_dtype must be 'e8m0'"),
         (V4_KEYS, "k_rope_buff", lambda x: x.view(FP16), TypeError, "must have dtype bfloat16"),

@@ -107,7 +107,7 @@ PACKED = {
 _LEFT_OPEN = {
     "fused": ("rope_dim", "group_size", "is_nope_first"),
     "concat": ("rope_dim", "is_nope_first"),
-    "aiter_v4": ("group_size",),
+    "aiter_v4": ("rope_dim", "group_size"),
 }
 
 
@@ -143,8 +143,8 @@ def split_mla_cache(
         passed as int8 or uint8.
     rope_dim, group_size, is_nope_first: what the cache was written with. Its bytes do not record
         them, so an fp8 cache needs all that its layout leaves open: the three for "fused", the
-        first and last for "concat", and `group_size` for "aiter_v4". For a 16-bit cache the
-        defaults are 64 and True. A float4 cache needs none.
+        first and last for "concat", and for "aiter_v4" `group_size`, with `rope_dim` unless entries
+        are 512. For a 16-bit cache the defaults are 64 and True. A float4 cache needs none.
     """
     op = "split_mla_cache"
     ckv, kpe, scale = cache_fields(op, cache, layout, rope_dim, group_size, is_nope_first)
@@ -207,7 +207,9 @@ def _open_row(
 ) -> list[Field]:  # fmt: skip
     """The fields of a layout that leaves some of them to the writer's arguments."""
     given = {"rope_dim": rope_dim, "group_size": group_size, "is_nope_first": is_nope_first}
-    missing = [name for name in _LEFT_OPEN[layout] if given[name] is None]
+    is_v4_head = layout == "aiter_v4" and cache.shape[-1] == 512
+    needed = ("group_size",) if is_v4_head else _LEFT_OPEN[layout]
+    missing = [name for name in needed if given[name] is None]
     if missing and cache.itemsize == 1:
         raise ValueError(
             f"{op}: a quantised cache does not record its format, so give the "

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from aiter_like.device import native_e4m3
 from aiter_like.jit.decorator import compile_ops
+from aiter_like.ops.checks import checked_shape
 from aiter_like.ops.kv_cache.formats import PACKED, PackedLayout, bytes_are_fnuz
 
 
@@ -154,6 +155,9 @@ def fused_qk_norm_rope_group_quant(
     16-bit queries come out whole, with None for their rotary part. Returns the four buffers, and
     allocates those left as None. The inputs are left alone.
 
+    The sizes below are V4's. A head may also be a smaller multiple of 64, from 128. From 192 it may
+    rotate its last 128 values, with tables that are 64 wide.
+
     q, kv: [tokens, heads, 512] and [tokens, (kv_heads,) 512].
     k_weight, q_weight: [512]. Without `q_weight` the queries are normalised with no weight.
     cos_cache, sin_cache: [max_positions, 32], of the inputs' dtype or fp32.
@@ -164,17 +168,18 @@ def fused_qk_norm_rope_group_quant(
     if q_nope_scale_buff is None:
         q_nope_scale_buff = torch.empty_like(q, dtype=q_out_dtype)
     is_fp8 = q_nope_scale_buff.itemsize == 1
+    rope_dim = 2 * checked_shape("fused_qk_norm_rope_group_quant", "cos_cache", cos_cache, 2)[1]
     if not is_fp8:
         q_rope_buff = None
     elif q_rope_buff is None:
-        q_rope_buff = q.new_empty((*q.shape[:-1], 64))
+        q_rope_buff = q.new_empty((*q.shape[:-1], rope_dim))
     if k_nope_scale_buff is None or k_rope_buff is None:
         rows = (*kv.shape[:-1], 1)[:2]
         if k_nope_scale_buff is None:
             dtype = q_nope_scale_buff.dtype if is_fp8 else native_e4m3(kv.device)
-            k_nope_scale_buff = kv.new_empty((*rows, 512), dtype=dtype)
+            k_nope_scale_buff = kv.new_empty((*rows, kv.shape[-1]), dtype=dtype)
         if k_rope_buff is None:
-            k_rope_buff = kv.new_empty((*rows, 64))
+            k_rope_buff = kv.new_empty((*rows, rope_dim))
     buffers = q_nope_scale_buff, q_rope_buff, k_nope_scale_buff, k_rope_buff
     _fused_qk_norm_rope_group_quant(
         q, kv, k_weight, q_weight, positions, cos_cache, sin_cache, *buffers, eps, is_neox,

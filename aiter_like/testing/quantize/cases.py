@@ -107,21 +107,21 @@ def v4_arguments(
     device: Device, *, tokens: int = 5, heads: int | None = 3, dtype: torch.dtype = BF16,
     q_dtype: torch.dtype | None = None, k_dtype: torch.dtype = FP8, has_q_weight: bool = True,
     table_dtype: torch.dtype | None = None, is_neox: bool = False, group_size: int = 64,
-    page_size: int = 16, max_positions: int = 4096,
+    page_size: int = 16, max_positions: int = 4096, head_dim: int = 512, rope_dim: int = 64,
 ) -> Arguments:  # fmt: skip
     """For `fused_qk_norm_rope_group_quant`, or without `heads` for its paged, keys-only twin."""
-    cos, sin = rotary_tables(max_positions, 64, table_dtype or dtype, device)
+    cos, sin = rotary_tables(max_positions, rope_dim, table_dtype or dtype, device)
     slots, pages = shuffled_slots(device, tokens, page_size)
     key_rows = (pages, page_size) if heads is None else (tokens, 1)
-    weight = uneven(device, dtype, 512)
+    weight = uneven(device, dtype, head_dim)
     common = {
-        "kv": torch.randn(tokens, 512, dtype=dtype, device=device),
+        "kv": torch.randn(tokens, head_dim, dtype=dtype, device=device),
         "positions": torch.randint(max_positions, (tokens,), device=device),
         "cos_cache": cos,
         "sin_cache": sin,
         "eps": 1e-6,
-        "k_nope_scale_buff": marked((*key_rows, 512), k_dtype, device),
-        "k_rope_buff": marked((*key_rows, 64), dtype, device),
+        "k_nope_scale_buff": marked((*key_rows, head_dim), k_dtype, device),
+        "k_rope_buff": marked((*key_rows, rope_dim), dtype, device),
         "is_neox": is_neox,
         "quant_group_size": group_size,
     }
@@ -129,11 +129,11 @@ def v4_arguments(
         return {**common, "kv_weight": weight, "slot_mapping": slots}
     return {
         **common,
-        "q": torch.randn(tokens, heads, 512, dtype=dtype, device=device),
+        "q": torch.randn(tokens, heads, head_dim, dtype=dtype, device=device),
         "k_weight": weight,
         "q_weight": weight.flip(0).roll(32) if has_q_weight else None,
-        "q_nope_scale_buff": marked((tokens, heads, 512), q_dtype or dtype, device),
-        "q_rope_buff": marked((tokens, heads, 64), dtype, device) if q_dtype else None,
+        "q_nope_scale_buff": marked((tokens, heads, head_dim), q_dtype or dtype, device),
+        "q_rope_buff": marked((tokens, heads, rope_dim), dtype, device) if q_dtype else None,
     }
 
 
@@ -142,15 +142,16 @@ def _assert_v4_matches(out: Tensor, rope: Tensor | None, values: Tensor, group_s
     cancelling = 1e-6 * float(values.abs().max()) if values.numel() else 0
     if rope is None:
         return assert_rounded_alike(out, values.to(out.dtype), atol=cancelling)
-    assert_rounded_alike(rope, values[..., 448:].to(rope.dtype), atol=cancelling)
-    expected = reference.v4_rows(values, out.dtype, group_size)
-    differs = (raw(out)[..., 448:] != raw(expected)[..., 448:]).any(-1)
+    nope = values.shape[-1] - rope.shape[-1]
+    assert_rounded_alike(rope, values[..., nope:].to(rope.dtype), atol=cancelling)
+    expected = reference.v4_rows(values, out.dtype, group_size, rope.shape[-1])
+    differs = (raw(out)[..., nope:] != raw(expected)[..., nope:]).any(-1)
     assert differs.sum() <= differs.numel() // 10_000, f"{int(differs.sum())} rows differ in scale"
     assert_rounded_alike(*(raw(t)[~differs].view(t.dtype) for t in (out, expected)))
     rest = raw(out)[differs]
-    scales = rest[:, 448 : 448 + 2 * 448 // group_size : 2]
-    decoded = group_dequantize(rest[:, :448].view(out.dtype), scales)
-    assert relative_error(decoded, values[differs][:, :448]) < 0.04
+    scales = rest[:, nope : nope + 2 * nope // group_size : 2]
+    decoded = group_dequantize(rest[:, :nope].view(out.dtype), scales)
+    assert relative_error(decoded, values[differs][:, :nope]) < 0.04
 
 
 def run_and_check_v4(a: Arguments) -> None:

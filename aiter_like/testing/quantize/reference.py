@@ -153,13 +153,16 @@ def cp_gather_indexer_k_quant_cache(
 def v4_values(
     x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, is_neox: bool
 ) -> Tensor:
-    """[tokens, heads, 512] normalised and rotated, in fp32."""
-    normed = rms_norm(x, x.new_ones(512) if weight is None else weight, eps)
-    return torch.cat([normed[..., :448], rotate(normed[..., 448:], cos, sin, is_neox)], -1)
+    """[tokens, heads, head_dim] normalised and rotated, in fp32."""
+    normed = rms_norm(x, x.new_ones(1) if weight is None else weight, eps)
+    nope_dim = x.shape[-1] - 2 * cos.shape[-1]
+    return torch.cat(
+        [normed[..., :nope_dim], rotate(normed[..., nope_dim:], cos, sin, is_neox)], -1
+    )
 
 
-def v4_rows(values: Tensor, dtype: torch.dtype, group_size: int) -> Tensor:
-    """The first 448 values as rows in the layout "aiter_v4"."""
-    quantized, scales = group_quantize(values[..., :448], dtype, group_size)
-    tail = pad(scales.repeat_interleave(2, -1), (0, 64 - 2 * scales.shape[-1]))
+def v4_rows(values: Tensor, dtype: torch.dtype, group_size: int, rope_dim: int = 64) -> Tensor:
+    """The values that do not rotate, as rows in the layout "aiter_v4"."""
+    quantized, scales = group_quantize(values[..., :-rope_dim], dtype, group_size)
+    tail = pad(scales.repeat_interleave(2, -1), (0, rope_dim - 2 * scales.shape[-1]))
     return torch.cat([raw(quantized), tail], -1).view(dtype)

@@ -69,15 +69,15 @@ struct GatherQuantizedParams {
   bool is_aligned;  // the rows of both sides start at multiples of 16 bytes, not only of 4
 };
 
-constexpr int kV4HeadDim = 512, kV4RopeDim = 64, kV4NopeDim = kV4HeadDim - kV4RopeDim;
+constexpr int kV4HeadDim = 512, kV4RopeDim = 64;
 
 struct NormRopeQuantParams {
   // The queries or the keys. Without slots, token t goes to row 0 of page t.
   struct Side {
-    Strided<2> input;     // [tokens, heads, 512]
-    const void* weight;   // [512], optional
-    Strided<3> out;       // [pages, page_size, heads, 512]: 16-bit, or fp8 values and their scales
-    Strided<3> rope_out;  // [pages, page_size, heads, 64], 16-bit; it may be the end of `out`
+    Strided<2> input;     // [tokens, heads, head_dim]
+    const void* weight;   // [head_dim], optional
+    Strided<3> out;       // [pages, page_size, heads, head_dim]: 16-bit, or fp8 and scales
+    Strided<3> rope_out;  // [pages, page_size, heads, rope.dim], 16-bit; it may end `out`
     FastDiv heads;
     int rows;  // tokens * heads
     int log2_group_size;
@@ -89,6 +89,7 @@ struct NormRopeQuantParams {
   Indices positions;  // [tokens]
   RotaryTables rope;
   float eps;
+  int head_dim;  // at most kV4HeadDim
 };
 
 void launch(const GroupQuantParams& params, const Stream& stream);

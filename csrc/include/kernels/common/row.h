@@ -24,12 +24,17 @@ struct SubwarpRow {
   static AL_DEVICE int lane() { return threadIdx.x % kLanes; }
   static AL_DEVICE int column(int chunk) { return (chunk * kLanes + lane()) * kChunk; }
 
+  // A row may also start at column `first`, so that it ends with the last lane.
+  static AL_DEVICE bool is_in_row(int chunk, int width, int first) {
+    return column(chunk) >= first && column(chunk) - first < width;
+  }
+
   template <class X>
-  static AL_DEVICE Raw<X> load_row(const X* row, int width) {
+  static AL_DEVICE Raw<X> load_row(const X* row, int width, int first = 0) {
     Raw<X> raw{};
     AL_UNROLL
     for (int c = 0; c < kChunks; ++c) {
-      if (column(c) < width) raw[c] = load<kChunk>(row + column(c));
+      if (is_in_row(c, width, first)) raw[c] = load<kChunk>(row + column(c) - first);
     }
     return raw;
   }
@@ -68,10 +73,10 @@ struct SubwarpRow {
 
   // In the three stores, a subwarp with nothing to store passes width 0.
   template <class X>
-  static AL_DEVICE void store_row(X* row, int width, const Values& values) {
+  static AL_DEVICE void store_row(X* row, int width, const Values& values, int first = 0) {
     AL_UNROLL
     for (int c = 0; c < kChunks; ++c) {
-      if (column(c) < width) store(row + column(c), narrow<X>(values[c]));
+      if (is_in_row(c, width, first)) store(row + column(c) - first, narrow<X>(values[c]));
     }
   }
 
