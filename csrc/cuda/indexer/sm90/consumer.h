@@ -56,7 +56,7 @@ class Sm90IndexerConsumer {
   AL_DEVICE void consume(const Work& work, Descriptor queries, int stages, bool shares_keys) {
     constexpr int kLanes = 4 / kTokens, kLaneHeads = kHeads / kLanes;  // that share a token
     const int token = (shares_keys ? index_ * kMostTokens : 0) + lane_id() % 4 / kLanes;
-    const KeyRange visible = lane_id() % kLanes ? KeyRange{} : work.visible[token];
+    const VisibleKeys visible = lane_id() % kLanes ? VisibleKeys{} : work.visible[token];
     Array<Floats<2>, kLaneHeads / 2> weights;
     Floats<2> zeros{};  // or NaN, if a weight is
     AL_UNROLL

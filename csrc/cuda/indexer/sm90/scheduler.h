@@ -60,8 +60,8 @@ class Sm90IndexerScheduler {
   AL_DEVICE PricedTile priced(int index) const {
     const Tile tile = Tile::at(p_, index);
     if (tile.tokens == 0) return {tile, index, 1};
-    const KeyRange last = tile.keys_of(p_, tile.tokens - 1);
-    const KeyRange first = p_.is_ragged() ? tile.keys_of(p_, 0) : last;
+    const VisibleKeys last = tile.keys_of(p_, tile.tokens - 1);
+    const VisibleKeys first = p_.is_ragged() ? tile.keys_of(p_, 0) : last;
     const int keys = max(first.end, last.end) - min(first.begin, last.begin);
     const int consumers = tile.tokens > kMostTokens ? 2 : 1;
     return {tile, index, max(kItemCost + ceil_div(keys, kKeys) * consumers, kLeastCost)};
@@ -69,7 +69,7 @@ class Sm90IndexerScheduler {
 
   // The share is from `from` to `to` in the tile's `cost`.
   AL_DEVICE void take_share(const Tile& tile, int cost, int from, int to) {
-    const KeyRange visible = tile.keys_of(p_, lane_id() % kTokens);
+    const VisibleKeys visible = tile.keys_of(p_, lane_id() % kTokens);
     const int begin =
         -subwarp_reduce<kTokens>(visible.is_empty() ? -kMaxKeys : -visible.begin, Max{});
     const int end = subwarp_reduce<kTokens>(visible.is_empty() ? 0 : visible.end, Max{});

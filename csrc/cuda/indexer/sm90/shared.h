@@ -44,7 +44,7 @@ struct Sm90IndexerShared {
   struct Work {
     WorkItem item;
     alignas(16) float weights[kTileTokens][kHeads];
-    KeyRange visible[kTileTokens];
+    VisibleKeys visible[kTileTokens];
     Barrier published, full, empty;
   };
 

@@ -24,13 +24,13 @@ AL_DEVICE void hide_unseen_keys(const IndexerParams& p) {
   for (int first = blockIdx.x; first < spans; first += stride) {
     const uint32_t mine = first + lane_id() * gridDim.x;
     const int token = mine % tokens, from = mine / tokens * kSpan;
-    const KeyRange visible = TokenTile<1>::at(p, token).keys_of(p, 0);
+    const VisibleKeys visible = TokenTile<1>::at(p, token).keys_of(p, 0);
     const bool hides =
         mine < spans && (visible.begin > from || visible.end < min(from + kSpan, p.width));
     for (uint32_t rest = ballot(hides); rest; rest &= rest - 1) {
       const int lane = first_lane(rest), begin = shuffle(from, lane);
       const int end = min(begin + kSpan, p.width);
-      const KeyRange seen = shuffle(visible, lane);
+      const VisibleKeys seen = shuffle(visible, lane);
       float* const row = p.out.at<float>(shuffle(token, lane));
       hide_keys(row, begin, min(seen.begin, end));
       hide_keys(row, max(seen.end, begin), end);

@@ -8,21 +8,21 @@
 
 namespace aiter_like {
 
-struct KeyRange {
+struct VisibleKeys {
   int begin = 0, end = 0;
 
   AL_DEVICE bool is_empty() const { return end <= begin; }
   AL_DEVICE bool holds(int key) const { return key >= begin && key < end; }
 };
 
-AL_DEVICE KeyRange ragged_keys(const IndexerParams& p, int token) {
+AL_DEVICE VisibleKeys ragged_keys(const IndexerParams& p, int token) {
   const int64_t begin = p.key_begins[token], end = p.key_ends[token];
-  if ((begin < 0) | (begin > end)) return p.bad_begin.report(), KeyRange{};
+  if ((begin < 0) | (begin > end)) return p.bad_begin.report(), VisibleKeys{};
   if (end > p.most_keys) p.overrun.report();
   return {int(min(begin, int64_t{p.most_keys})), int(min(end, int64_t{p.most_keys}))};
 }
 
-AL_DEVICE KeyRange causal_keys(const IndexerParams& p, const Request& request, int token) {
+AL_DEVICE VisibleKeys causal_keys(const IndexerParams& p, const Request& request, int token) {
   if (request.keys > p.most_keys) p.overrun.report();
   const int later_tokens = request.first_token + request.tokens - 1 - token;
   if (token < request.first_token || later_tokens < 0) return {};

@@ -163,11 +163,11 @@ struct PortableIndexer {
     if (all.qo_indptr && blockIdx.x == 0 && from == 0) {  // faults in ranges that no tile found
       for (int i = threadIdx.x; i < all.batch; i += kThreads) Request::read(all, i);
     }
-    Array<KeyRange, kTokens> visible;
+    Array<VisibleKeys, kTokens> visible;
     int begin = to, end = from;  // of the keys that any token sees
     AL_UNROLL
     for (int t = 0; t < kTokens; ++t) {
-      const KeyRange whole = tile.keys_of(p, t);
+      const VisibleKeys whole = tile.keys_of(p, t);
       visible[t] = {uniform(max(whole.begin, from)), uniform(min(whole.end, to))};
       if (!visible[t].is_empty())
         begin = min(begin, visible[t].begin), end = max(end, visible[t].end);

@@ -39,7 +39,7 @@ struct TokenTile {
             request};
   }
 
-  AL_DEVICE KeyRange keys_of(const IndexerParams& p, int token) const {
+  AL_DEVICE VisibleKeys keys_of(const IndexerParams& p, int token) const {
     if (token >= tokens) return {};
     return p.is_ragged() ? ragged_keys(p, first_token + token)
                          : causal_keys(p, request, first_token + token);
