@@ -1,5 +1,5 @@
 // The GQA kernels that AMD GPUs run. Not measured.
-// AL_INSTANCES: 0 1 2 3
+// AL_INSTANCES: 0 1 2 3 4
 #include <algorithm>
 
 #include "attention/cdna/prefill.h"
@@ -31,6 +31,7 @@ using GqaKernels = KernelTable<AL_ELEMENT, AttentionParams, kRagged | kWindow | 
      Row<1, PortableDecode,  kDecode  | kAnyGqaOption>,
      Row<2, PingPong,        kPrefill | kAnyFormat, kHasPingPong>,
   Fp8Row<2, PingPong,        kPrefill, kHasPingPong>,
+     Row<4, PingPong,        kPrefill | kAnyGqaFormat | kCustomMask | kBias | kNarrowHeads | kInvariant, kHasPingPong>,
   Fp8Row<3, PortablePrefill, kPrefill | kFp8GqaOptions | kInvariant>,
      Row<3, PortablePrefill, kPrefill | kAnyGqaOption | kInvariant>>;
 // clang-format on

@@ -7,10 +7,12 @@
 //
 // fp8 queries take fp8 keys as they are, and only the values are widened.
 //
-// Most tiles need no mask, and use SpeculativeSoftmax.
+// Most tiles need no mask, and use SpeculativeSoftmax. Batch invariance rules that out, since
+// whether a row's bet fails depends on its neighbours.
 #pragma once
 
 #include "attention/cdna/producer.h"
+#include "kernels/attention/common/segments.h"
 #include "kernels/attention/common/tile_scheduler.h"
 
 namespace aiter_like {
@@ -46,6 +48,9 @@ struct CdnaPrefillPingPong {
   static constexpr int key_step(int j) { return j / kJoined / kGroups * kJoined + j % kJoined; }
 
   using Scores = Floats<kLaneKeys>;
+  using TileKeys = typename Producer::TileKeys;
+
+  static constexpr bool kMayBeInvariant = Policy::kFeatures & kInvariant;
 
   struct Shared : Producer::Shared {
     int next_item;
@@ -68,11 +73,13 @@ struct CdnaPrefillPingPong {
    public:
     AL_DEVICE Wave(const Params& p, const Shared& shared, const CtaTile& item)
         : p_(p), shared_(shared), item_(item) {
-      const char* const query = item.query_address(p, clamped_row(Mfma32x32::row()));
+      const char* const query = item.query_address(p, my_row(item.key_begin));
       AL_UNROLL
       for (int step = 0; step < kKeySteps; ++step) {
-        const int column = (2 * step + Mfma32x32::half()) * kKeyTerms;
-        queries_[step] = load<kKeyTerms>(reinterpret_cast<const Key*>(query) + column);
+        const int column = (2 * step + Mfma32x32::half() + zero()) * kKeyTerms;
+        const bool exists = !Format::kIsNarrow || column < p.key_dim;
+        queries_[step] = load<kKeyTerms>(
+            reinterpret_cast<const Key*>(exists ? query : CopySource::kZeros) + column);
       }
       unmasked_ = Mask::common_range(p, item, first_row_, clamped_row(Mfma32x32::kSide - 1));
     }
@@ -106,36 +113,57 @@ struct CdnaPrefillPingPong {
       return bit_cast<Scores>(scores);
     }
 
-    AL_DEVICE void softmax(int tile, Scores scores, const typename Producer::Valid& valid) {
-      const int first = item_.key_begin + tile * kKeys;
-      ScoreMod::template apply<Mfma32x32>(p_, item_, clamped_row(Mfma32x32::row()), first,
-                                          scale_log2_ * kLn2, scores);
-      if (!unmasked_.holds_all(first, kKeys) || ~uniform(valid[0] & valid[kGroups - 1]))
-          [[unlikely]] {
-        mask(scores, first, valid);
+    AL_DEVICE void softmax(int tile, Scores scores, const TileKeys& keys) {
+      const int at = item_.key_begin + tile * kKeys;
+      bool is_whole = !~uniform(keys.valid[0] & keys.valid[kGroups - 1]);
+      if constexpr (Mask::kIsCustom) {
+        AL_UNROLL
+        for (int g = 0; g < kGroups; ++g) {
+          const int run = uniform(keys.runs[g]);
+          is_whole &= !(run & 1) && unmasked_.holds_all(run, Mfma32x32::kSide);
+          ScoreMod::template apply<Mfma32x32, Mfma32x32::kLaneValues>(
+              p_, item_, my_row(run), run & ~1, scale_log2_ * kLn2, scores,
+              g * Mfma32x32::kLaneValues);
+        }
+      } else {
+        is_whole &= unmasked_.holds_all(at, kKeys);
+        ScoreMod::template apply<Mfma32x32>(p_, item_, my_row(at), at, scale_log2_ * kLn2, scores);
       }
-      if (!speculative_softmax(scores)) [[unlikely]]
+      if (!is_whole) [[unlikely]]
+        mask(scores, at, keys);
+      if ((kMayBeInvariant && p_.is_invariant) || !speculative_softmax(scores)) [[unlikely]]
         exact_softmax(scores);
     }
 
     AL_DEVICE void finish() const {
-      const auto [to, factor] =
-          item_.finish_row(p_, first_row_ + Mfma32x32::row(),
-                           softmax_.finish(p_.score_scale.of(item_), p_.value_scale.of(item_)),
-                           Mfma32x32::half() == 0);
-      const auto values = bit_cast<Floats<kValueDim / 2>>(output_);
+      const int row = first_row_ + Mfma32x32::row() + zero();
+      auto values = bit_cast<Floats<kValueDim / 2>>(output_);
+      SoftmaxResult result = softmax_.finish(p_.score_scale.of(item_), p_.value_scale.of(item_));
+      if (kMayBeInvariant && must_fold(p_, item_)) {
+        FoldState state(p_, threadIdx.x, kThreads);
+        result = fold_segment<X>(p_, item_, row, state, values, result);
+        if (item_.is_continued) return;
+      }
+      const auto [to, factor] = item_.finish_row(p_, row, result, Mfma32x32::half() == 0);
+      const int width = Format::kIsNarrow ? p_.output.width : kValueDim;
       // No item begins below 0. But unless the format seems to depend on the item, clang keeps its
       // constants in registers through the main loop, and the widest heads spill.
       AttentionOutput output = p_.output;
       if (item_.key_begin < 0) output.out.dtype = kNativeE4M3;
-      Format::has_fp8_output(p_, item_)
-          ? store_fp8_values<Mfma32x32>(output, to, 0, kValueDim, values, factor)
-          : store_values<Mfma32x32>(to, kDTypeOf<X>, 0, kValueDim, values, factor);
+      Format::has_fp8_output(p_, item_) ? store_fp8_values<Mfma32x32, Format::kIsNarrow>(
+                                              output, to, zero(), width, values, factor)
+                                        : store_values<Mfma32x32, Format::kIsNarrow>(
+                                              to, kDTypeOf<X>, zero(), width, values, factor);
     }
 
    private:
     // The tile's last row stands in for those after it.
     AL_DEVICE int clamped_row(int row) const { return min(first_row_ + row, item_.rows - 1); }
+    AL_DEVICE int zero() const { return Mask::kIsCustom ? opaque_zero(item_.key_begin) : 0; }
+
+    AL_DEVICE int my_row(int key) const {
+      return clamped_row(Mfma32x32::row() + (Mask::kIsCustom ? opaque_zero(key) : 0));
+    }
 
     AL_DEVICE Operand read(int tile, int product) const {
       if (const int j = product - kValueProducts; j >= 0) {
@@ -160,11 +188,14 @@ struct CdnaPrefillPingPong {
       return joined_steps<Key>([&](int s) { return steps[first + s]; });
     }
 
-    AL_DEVICE void mask(Scores& scores, int first, const typename Producer::Valid& valid) const {
-      const auto range = Mask::range(p_, item_, clamped_row(Mfma32x32::row()));
+    AL_DEVICE void mask(Scores& scores, int first, const TileKeys& keys) const {
+      const auto range = Mask::range(p_, item_, my_row(first));
       AL_UNROLL
       for (int g = 0; g < kGroups; ++g) {
-        const uint32_t visible = valid[g] & range.bits_from(first + g * Mfma32x32::kSide);
+        const int at = first + g * Mfma32x32::kSide,
+                  key = Mask::kIsCustom ? uniform(keys.runs[g]) & ~1 : at;
+        const uint32_t visible =
+            keys.valid[g] & range.bits_from(key) & Mask::bits(p_, item_, my_row(at), at, key);
         apply_mask<Mfma32x32, Mfma32x32::kLaneValues>(scores, visible, g * Mfma32x32::kLaneValues);
       }
     }
@@ -223,11 +254,11 @@ struct CdnaPrefillPingPong {
       int tile = 0;
       do {
         const auto addresses = producer.addresses(tile + 2);
-        const auto valid = producer.valid(tile);
+        const TileKeys keys = producer.keys(tile);
         const Scores scores = wave.template run_products<kProducts>(tile - 1);
         end_phase();
         producer.advance(tile + 1, addresses);
-        wave.softmax(tile, scores, valid);
+        wave.softmax(tile, scores, keys);
         wave.read_ahead(tile);
         end_phase();
       } while (++tile < tiles);
@@ -247,10 +278,17 @@ struct CdnaPrefillPingPong {
 
   static AL_DEVICE void run(const Params& p, Shared& shared) {
     DynamicTileScheduler scheduler;
-    for (int index = blockIdx.x; index >= 0;) {
-      const CtaTile item = CtaTile::of(p, move_words(p.schedule.items[index], uniform), 1);
+    for (int index = blockIdx.x, resume_at = 0; index >= 0;) {
+      WorkItem whole = move_words(p.schedule.items[index], uniform);
+      if (kMayBeInvariant) whole = segment_at(p, whole, max(whole.key_begin, resume_at));
+      const CtaTile item = CtaTile::of(p, whole, 1);
       if (item.rows > 0) process(p, shared, item);
-      index = scheduler.advance(p, item.next, shared.next_item);
+      resume_at = kMayBeInvariant && item.is_continued ? item.key_end : 0;
+      if (resume_at) {
+        sync_block();
+      } else {
+        index = scheduler.advance(p, item.next, shared.next_item);
+      }
     }
   }
 };

@@ -33,6 +33,8 @@ class CdnaProducer {
     static constexpr int kEntries = 2 * kHalfThreads;
     alignas(16) const char* addresses[kEntries];
     uint32_t valid[kEntries / Mfma32x32::kSide];
+    uint32_t
+        runs[kEntries / Mfma32x32::kSide];  // of a custom mask: the first key, plus 1 if partial
   };
 
   struct Shared {
@@ -41,7 +43,11 @@ class CdnaProducer {
   };
 
   using Addresses = Array<const char*, 2>;
-  using Valid = Array<uint32_t, kGroups>;
+  using Words = Array<uint32_t, kGroups>;
+
+  struct TileKeys {
+    Words valid, runs;  // as in the ring
+  };
 
   static AL_DEVICE int half() { return uniform(wave_id()) / kHalfWaves; }
 
@@ -58,10 +64,11 @@ class CdnaProducer {
     return bit_cast<Addresses>(load<2>(&shared_.address_rings[half_].addresses[key]));
   }
 
-  // A bit for each key of a tile.
-  AL_DEVICE Valid valid(int tile) const {
-    return bit_cast<Valid>(
-        load<kGroups>(&shared_.address_rings[half_].valid[(tile & (kRingTiles - 1)) * kGroups]));
+  AL_DEVICE TileKeys keys(int tile) const {
+    const AddressRing& ring = shared_.address_rings[half_];
+    const int first = (tile & (kRingTiles - 1)) * kGroups;
+    return {bit_cast<Words>(load<kGroups>(ring.valid + first)),
+            Mask::kIsCustom ? bit_cast<Words>(load<kGroups>(ring.runs + first)) : Words{}};
   }
 
   // Puts a tile in its stage, and starts on the next. Barriers must lie between two calls.
@@ -91,18 +98,22 @@ class CdnaProducer {
   }
 
   AL_DEVICE void look_up() {
-    entry_ = key_ < item_.key_end ? source_.look_up(p_, key_) : PendingIndex{};
+    run_ = Mask::run(p_, item_, key_);
+    entry_ = key_ < item_.key_end ? source_.look_up(p_, run_.first) : PendingIndex{};
   }
 
   AL_DEVICE void enter_batch() {
-    const RowIndex place = Keys::place(p_, key_, entry_);
+    const RowIndex place = Keys::place(p_, Mask::kIsCustom ? run_.first : key_, entry_);
     const char* const address =
         half_ ? place.in(p_.v, item_.kv_head()) : place.in(p_.k, item_.kv_head());
     const int at = uint32_t(key_ - item_.key_begin) % AddressRing::kEntries;
     const LaneMask valid = ballot(bool(place));
     AddressRing& ring = shared_.address_rings[half_];
     ring.addresses[at] = place ? address : CopySource::kZeros;
-    if (Mfma32x32::row() == 0) ring.valid[at / Mfma32x32::kSide] = valid >> lane_id();
+    if (Mfma32x32::row() == 0) {
+      ring.valid[at / Mfma32x32::kSide] = valid >> lane_id();
+      if (Mask::kIsCustom) ring.runs[at / Mfma32x32::kSide] = run_.first + run_.is_partial;
+    }
     key_ += kHalfThreads;
     look_up();
   }
@@ -111,10 +122,15 @@ class CdnaProducer {
   AL_DEVICE void fetch(const Addresses& rows) {
     const uint32_t column = subtile(0) * Mfma32x32::kSide + Mfma32x32::written_column(lane_id());
     const uint32_t offset = has_fp8() ? column / kCopyBytes * kCopyBytes : column * sizeof(X);
+    const uint32_t width = half_ ? p_.output.width : p_.key_dim;
     const uint32_t stride = kWavesPerGroup * Mfma32x32::kSide * (has_fp8() ? 1 : sizeof(X));
     AL_UNROLL
     for (int i = 0; i < 2 * kMostTiles; ++i) {
-      if (has_subtile(i / 2)) copies_.start(i, nullptr, {rows[i % 2] + offset}, i / 2 * stride);
+      const bool exists =
+          !Format::kIsNarrow || column + i / 2 * kWavesPerGroup * Mfma32x32::kSide < width;
+      if (has_subtile(i / 2))
+        copies_.start(i, nullptr, {(exists ? rows[i % 2] : CopySource::kZeros) + offset},
+                      i / 2 * stride);
     }
   }
 
@@ -125,8 +141,10 @@ class CdnaProducer {
       const bool is_odd = lane_id() % 2;
       const Packed<fp8, 8> values{is_odd ? halves[1].word[0] : halves[0].word[0],
                                   is_odd ? halves[1].word[1] : halves[0].word[1]};
-      copies_.held[i] =
-          bit_cast<Packed<float, 4>>(WaveMatrix<X>::to_probs({from_e4m3(values, p_.k.dtype)}));
+      const DType dtype = p_.k.dtype;
+      const bool is_e5m2 = (Policy::kFeatures & kE5M2Rows) && dtype >= DType::kE5M2;
+      copies_.held[i] = bit_cast<Packed<float, 4>>(
+          WaveMatrix<X>::to_probs({is_e5m2 ? from_e5m2(values, dtype) : from_e4m3(values, dtype)}));
     }
   }
 
@@ -158,6 +176,7 @@ class CdnaProducer {
   const Keys source_;
   const int half_ = half(), wave_ = uniform(wave_id()) % kHalfWaves;
   int key_ = item_.key_begin + threadIdx.x % kHalfThreads;  // this thread's, in the next batch
+  KeyRun run_;
   PendingIndex entry_;
   Copies<2 * kMostTiles, false, kCopyBytes> copies_{};
 };

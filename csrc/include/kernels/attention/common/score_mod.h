@@ -78,25 +78,30 @@ struct ScoreMod {
     return p.bias.row(tile, token, head);
   }
 
-  // The request's last key stands in for those after it.
   template <class Layout, int kCount>
   static AL_DEVICE void add_bias(const auto& p, const CtaTile& tile, int row, int first_key,
                                  float scale, auto& scores, int first = 0) {
     const char* const bias = bias_row(p, tile, row);
     if (!bias) return;
     const float factor = fast_reciprocal(scale);
-    const int mine = first_key + Layout::lane_key(), last = tile.keys - 1;
+    const uint32_t mine = first_key + Layout::lane_key();
+    const auto* const wide = reinterpret_cast<const float*>(bias) + mine;
+    const auto* const narrow =
+        reinterpret_cast<const typename std::remove_cvref_t<decltype(p)>::Element*>(bias) + mine;
+    const bool is_wide = p.bias.rows.dtype == DType::kF32;
     const auto add = [&](auto bias_of) {
       AL_UNROLL
       for (int i = 0; i < kCount; ++i)
-        scores[first + i] =
-            fmaf(bias_of(min(mine + Layout::key(i), last)), factor, scores[first + i]);
+        scores[first + i] = fmaf(bias_of(Layout::key(i)), factor, scores[first + i]);
     };
-    if (p.bias.rows.dtype == DType::kF32) {
-      add([&](uint32_t key) { return reinterpret_cast<const float*>(bias)[key]; });
+    if (first_key + round_up(Layout::key(kCount - 1) + 1, 16) > tile.keys) [[unlikely]] {
+      add([&](int i) {
+        return i >= tile.keys - int(mine) ? 0 : is_wide ? wide[i] : widen(narrow[i]);
+      });
+    } else if (is_wide) {
+      add([&](int i) { return wide[i]; });
     } else {
-      using X = typename std::remove_cvref_t<decltype(p)>::Element;
-      add([&](uint32_t key) { return widen(reinterpret_cast<const X*>(bias)[key]); });
+      add([&](int i) { return widen(narrow[i]); });
     }
   }
 };

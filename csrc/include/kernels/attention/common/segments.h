@@ -97,20 +97,22 @@ AL_DEVICE SoftmaxResult fold_segment(const auto& p, const CtaTile& segment, int 
                                      SoftmaxResult result) {
   const bool is_resumed = segment.is_resumed && row < segment.rows;
   const bool is_continued = segment.is_continued && row < segment.rows;
+  state.next += opaque_zero(segment.key_begin);
   Fold fold = is_resumed ? bit_cast<Fold>(state.read(kCount)) : Fold{};
   fold.step(result.lse);
   if (is_continued) state.write(kCount, bit_cast<Floats<4>>(fold));
   const SoftmaxResult all = fold.finish(p.output.fold_sinks, segment.query(p, row).head);
+  auto runs = bit_cast<Array<Floats<4>, kCount / 4>>(values);
   AL_UNROLL
-  for (int i = 0; i < kCount; i += 4) {
-    const Floats<4> part{values[i], values[i + 1], values[i + 2], values[i + 3]};
-    Floats<4> sums =
-        fold.add(is_resumed ? state.read(i) : Floats<4>{}, narrow<X>(part * result.factor));
-    if (is_continued) state.write(i, sums);
-    sums = widen(narrow<X>(sums * all.factor));
-    AL_UNROLL
-    for (int j = 0; j < 4; ++j) values[i + j] = sums[j];
+  for (int i = 0; i < kCount / 4; ++i)  // all loads first, since they cannot pass a store
+    runs[i] =
+        fold.add(is_resumed ? state.read(4 * i) : Floats<4>{}, narrow<X>(runs[i] * result.factor));
+  AL_UNROLL
+  for (int i = 0; i < kCount / 4; ++i) {
+    if (is_continued) state.write(4 * i, runs[i]);
+    runs[i] = widen(narrow<X>(runs[i] * all.factor));
   }
+  values = bit_cast<Floats<kCount>>(runs);
   state.next += (kCount + 4) * state.threads;
   return {all.lse, 1};
 }

@@ -7,6 +7,10 @@
 
 namespace aiter_like {
 
+// Zero, for a number that is never negative. The compiler cannot tell, so it leaves whatever this
+// is added to inside the loop in which the number changes, and holds no registers for it meanwhile.
+AL_DEVICE int opaque_zero(int number) { return number >> 31; }
+
 // Where a row's results go: the output, or a partial result if its work tile is split.
 struct RowOutput {
   void* values;
