@@ -181,15 +181,35 @@ Features features_of(const AttentionParams& p) {
          feature(kNarrowHeads, p.key_dim < built.key_dim || p.output.width < built.value_dim) |
          feature(kInvariant, p.is_invariant) |
          feature(p.soft_cap > kModestSoftCap ? kLargeSoftCap : kSoftCap, p.soft_cap > 0) |
-         feature(kBias, p.alibi.slopes || p.bias) | format_feature(p.k.dtype) |
-         feature(kUnrotatedRows, p.rope.is_given) | feature(kFp8Queries, is_fp8(p.q.dtype));
+         feature(kBias, p.alibi.slopes || p.bias) |
+         (p.k.dtype == kE2M1x2 ? kNvfp4Rows : format_feature(p.k.dtype)) |
+         feature(kRowScales, p.k_scales.dtype == kF32) | feature(kUnrotatedRows, p.rope.is_given) |
+         feature(kFp8Queries, is_fp8(p.q.dtype));
 }
 
-void check_width(const TensorView& cache, int most) {
-  const int64_t width = cache.size(-1);
-  const int step = is_fp8(cache.dtype) ? 16 : 8;
+// In elements.
+int64_t width_of(const TensorView& cache) {
+  return cache.size(-1) * (cache.dtype == kE2M1x2 ? 2 : 1);
+}
+
+// Checks the rows of keys or values, and returns their scales, if any.
+Strided<3> checked_rows(const TensorView& cache, int most, const OptionalTensor& scales,
+                        const char* name) {
+  const bool is_nvfp4 = cache.dtype == kE2M1x2;
+  const int64_t width = width_of(cache);
+  const int step = is_nvfp4 ? 64 : is_fp8(cache.dtype) ? 16 : 8;
   check(cache).require(width > 0 && width <= most && width % step == 0,
                        "have heads of a multiple of ", step, " up to ", most, ", got ", width);
+  check(cache).require(scales || !is_nvfp4, "come with ", name, ", since it is float4");
+  check(cache).dense_rows(scales && !is_nvfp4 ? 4 : 16 / cache.item_bytes);
+  if (!scales) return {};
+  check(cache).require(cache.item_bytes == 1, "be fp8 or float4 if ", name, " is given, got ",
+                       cache.dtype);
+  const Dim groups("groups", is_nvfp4 ? width / 16 : 1);
+  cache.rank == 4 ? check(*scales).shape({cache.size(0), cache.size(1), cache.size(2), groups})
+                  : check(*scales).shape({cache.size(0), cache.size(1), groups});
+  check(*scales).dtype({is_nvfp4 ? kE4M3 : kF32}).dense_rows(4 / scales->item_bytes);
+  return strided<3>(cache.rank == 4 ? *scales : scales->unsqueeze(0));
 }
 
 // It has either `page_table`, `kv_lens` and the caches, or the ragged `k` and `v`.
@@ -205,35 +225,41 @@ AL_OP(attention, const TensorView& q, const OptionalTensor& k_cache, const Optio
       std::optional<double> rope_theta, double rope_scale, const OptionalTensor& q_positions,
       const OptionalTensor& k_offsets, const OptionalTensor& q_scale, double q_factor,
       const OptionalTensor& k_scale, double k_factor, const OptionalTensor& v_scale,
-      double v_factor, const OptionalTensor& out_scale, double out_factor,
-      const OptionalTensor& sinks, int64_t max_query_len, bool batch_invariant,
-      const OptionalTensor& plan, const TensorView& out, const OptionalTensor& lse) {
+      double v_factor, const OptionalTensor& k_group_scale, const OptionalTensor& v_group_scale,
+      const OptionalTensor& out_scale, double out_factor, const OptionalTensor& sinks,
+      int64_t max_query_len, bool batch_invariant, const OptionalTensor& plan,
+      const TensorView& out, const OptionalTensor& lse) {
   const TensorView &keys = (page_table ? k_cache : k).value(),
                    &values = (page_table ? v_cache : v).value();
   const AttentionVariant built = attention_variant();
   const auto [tokens, heads, key_dim] = check(q).dims("tokens", "heads", "head_dim");
-  const Dim value_dim("value_dim", values.size(-1));
+  const Dim value_dim("value_dim", width_of(values));
+  const Dim stored_dim = keys.dtype == kE2M1x2 ? Dim("head_dim/2", key_dim / 2) : key_dim;
   check(q).dtype({built.dtype, kE4M3, kE4M3Fnuz, kE5M2, kE5M2Fnuz});
   if (page_table) {
     const auto [pages, page_size, kv_heads, _] =
         check(keys).dims("pages", "page_size", "kv_heads", "head_dim");
-    check(keys).shape({pages, page_size, kv_heads, key_dim});
-    check(values).shape({pages, page_size, kv_heads, value_dim});
+    check(keys).shape({pages, page_size, kv_heads, stored_dim});
+    check(values).shape({pages, page_size, kv_heads, any("value_dim")});
   } else {
     const auto [rows, kv_heads, _] = check(keys).dims("keys", "kv_heads", "head_dim");
-    check(keys).shape({rows, kv_heads, key_dim});
-    check(values).shape({rows, kv_heads, value_dim});
+    check(keys).shape({rows, kv_heads, stored_dim});
+    check(values).shape({rows, kv_heads, any("value_dim")});
   }
   is_fp8(q.dtype) ? check(keys).dtype_of(q)
-                  : check(keys).dtype({q.dtype, kE4M3, kE4M3Fnuz, kE5M2, kE5M2Fnuz});
-  check_width(keys, built.key_dim), check_width(values, built.value_dim);
+                  : check(keys).dtype({q.dtype, kE4M3, kE4M3Fnuz, kE5M2, kE5M2Fnuz, kE2M1x2});
+  check(values).dtype_of(keys);
+  AttentionParams p{};
+  p.k_scales = checked_rows(keys, built.key_dim, k_group_scale, "k_group_scale");
+  p.v_scales = checked_rows(values, built.value_dim, v_group_scale, "v_group_scale");
+  call.require(!k_group_scale == !v_group_scale,
+               "k_group_scale and v_group_scale must be given together");
+  call.require(!k_group_scale || !rope_theta, "rope must not be given with k_group_scale");
   check(q).dense_rows(16 / q.item_bytes);
-  check(keys).dense_rows(16 / keys.item_bytes);
   is_fp8(keys.dtype) ? check(out).dtype({built.dtype, keys.dtype}) : check(out).dtype_of(q);
   check(out).require(is_fp8(out.dtype) || (!out_scale && out_factor == 1),
                      "be fp8 if out_scale is given, got ", out.dtype);
   if (out_scale) check(*out_scale).one_element().dtype({kF32});
-  check(values).dtype_of(keys).dense_rows(16 / values.item_bytes);
   const Dim kv_heads("kv_heads", keys.size(-2));
   check(q).require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0,
                    "have a number of heads that is a positive multiple of ", keys.name, "'s ",
@@ -260,7 +286,6 @@ AL_OP(attention, const TensorView& q, const OptionalTensor& k_cache, const Optio
                           max_query_len,  batch_invariant,
                           !lists.empty(), !lists.empty() && tells_heads_apart(lists[0])};
 
-  AttentionParams p{};
   p.group = FastDiv::by(heads / kv_heads);
   p.page_table = page_table ? checked_page_table(call, *page_table, kv_indptr, *kv_lens, keys)
                             : ragged_table(*kv_indptr, keys);

@@ -124,7 +124,7 @@ def test_the_least_number_as_a_bias_hides_a_key(device, dtype, sm_scale):
         ({"block_indices": [[[[0]]]], "block_size": 0}, ValueError, "block_size must be positive"),
         ({"block_indices": [[[[0]]]], "block_size": "8"}, TypeError, "block_size must be an int"),
         ({"block_indices": [[[[0]]]], "mask": [True]}, ValueError, "mask and block_indices must"),
-        ({"cache_dtype": torch.float8_e5m2}, TypeError, "cache_dtype must be an fp8 dtype, for"),
+        ({"cache_dtype": torch.float8_e5m2}, TypeError, "cache_dtype must be fp8 or float4, for"),
     ],
     ids=str,
 )

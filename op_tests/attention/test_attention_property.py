@@ -12,7 +12,9 @@ from aiter_like.testing.attention.cases import (
     attention_plan,
     packed,
     run_and_check_attention,
+    with_group_scales,
 )
+from aiter_like.testing.formats import FP4
 
 # By module. Between them the simulator builds every width and both dtypes.
 HEAD_SIZES = {
@@ -96,6 +98,10 @@ def draw_arguments(device, seed, dtype, sizes):
         has_fp8_queries=draw(False, False, True), index_dtype=draw(torch.int32, torch.int64),
         **{name: x.to(device) if torch.is_tensor(x) else x for name, x in options.items()},
     )  # fmt: skip
+    if cache_dtype is None and (head_dim | value_dim) % 16 == 0 and draw(False, False, True):
+        a = with_group_scales(
+            a, FP4 if (head_dim | value_dim) % 64 == 0 and draw(0, 1, 1) else draw(*FP8)
+        )
     a["out"] = marked((tokens, heads, value_dim), dtype, device)
     if a["q"].itemsize > 1:
         a["plan"] = draw(None, attention_plan(a))

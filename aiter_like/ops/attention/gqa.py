@@ -47,7 +47,8 @@ def _attention(
     symmetric_alibi: bool, bias: Tensor | None,
     rope_theta: float | None, rope_scale: float, q_positions: Tensor | None,
     k_offsets: Tensor | None, q_scale: Tensor | None, q_factor: float, k_scale: Tensor | None,
-    k_factor: float, v_scale: Tensor | None, v_factor: float, out_scale: Tensor | None,
+    k_factor: float, v_scale: Tensor | None, v_factor: float, k_group_scale: Tensor | None,
+    v_group_scale: Tensor | None, out_scale: Tensor | None,
     out_factor: float, sinks: Tensor | None, max_query_len: int, batch_invariant: bool,
     plan: Tensor | None, out: Tensor, lse: Tensor | None,
 ) -> None: ...  # fmt: skip
@@ -60,6 +61,7 @@ _NATIVE: dict[str, dict[Variant, Callable[..., None]]] = {
     }
     for op in ("paged_attention", "ragged_attention")
 }
+_FP4 = torch.float4_e2m1fn_x2
 _UNSCALED, _NO_ROPE = (None, 1.0), (None, 1.0, None, None)
 
 
@@ -86,9 +88,9 @@ def _block_sizes(op: str, size: int | tuple[int, int]) -> tuple[int, int]:
 
 
 def _viewed(op: str, cache: Tensor, dtype: torch.dtype) -> Tensor:
-    if dtype not in FP8 or cache.dtype not in (torch.uint8, dtype):
+    if dtype not in (*FP8, _FP4) or cache.dtype not in (torch.uint8, dtype):
         raise TypeError(
-            f"{op}: cache_dtype must be an fp8 dtype, for keys and values of uint8, "
+            f"{op}: cache_dtype must be fp8 or float4, for keys and values of uint8, "
             f"got {dtype} for {cache.dtype}"
         )
     return cache.view(dtype)
@@ -123,6 +125,8 @@ def paged_attention(
     q_scale: Scale = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    k_group_scale: Tensor | None = None,
+    v_group_scale: Tensor | None = None,
     out_scale: Scale = None,
     sinks: Tensor | None = None,
     plan: AttentionPlan | None = None,
@@ -143,7 +147,8 @@ def paged_attention(
     q: [tokens, heads, head_dim] in bf16, fp16 or fp8. head_dim and value_dim are multiples of 8, or
         for fp8 of 16, up to 512. Head h reads KV head `h // (heads // kv_heads)`.
     k_cache, v_cache: [pages, page_size, kv_heads, head_dim or value_dim], both in q's dtype or,
-        with 16-bit queries, both in one fp8 dtype. For an HND cache pass `cache.transpose(1, 2)`.
+        with 16-bit queries, both in one fp8 dtype or in float4, whose last axis is half as long.
+        For an HND cache pass `cache.transpose(1, 2)`.
     page_table: [batch, max_pages]; or flat, with `kv_indptr` [batch + 1] marking each request's
         pages. The keys of a negative page are skipped.
     kv_lens: [batch], in keys, each up to 2^24.
@@ -175,9 +180,12 @@ def paged_attention(
     symmetric_alibi: a score instead loses the slope times the distance between them.
     bias: added after any cap. fp32 or the call's 16-bit dtype, shaped as a `mask` of 4 axes.
     rope: rotates queries and keys that were stored without RoPE.
-    cache_dtype: the fp8 dtype of keys and values that are given as uint8.
+    cache_dtype: the fp8 or float4 dtype of keys and values that are given as uint8.
     q_scale, k_scale, v_scale: what queries, keys and values are multiplied by: a number, or an fp32
         tensor with one value, [kv_heads] or [batch, kv_heads]. Scales are positive and finite.
+    k_group_scale, v_group_scale: further factors, shaped as the keys and values but for the last
+        axis. For float4 (NVFP4) they are e4m3fn, one for each 16 values, and head sizes are
+        multiples of 64. For fp8 they are fp32, one for each row, and rows may be aligned to 4.
     out_scale: what the results are divided by for an fp8 `out`: a number, or an fp32 tensor with
         one value.
     sinks: [heads], fp32 or 16-bit. `exp(sinks)` joins the softmax's denominator, but not lse.
@@ -205,6 +213,8 @@ def paged_attention(
             checked_shape(op, "page_table", page_table, 2)
     if cache_dtype is not None:
         k_cache, v_cache = _viewed(op, k_cache, cache_dtype), _viewed(op, v_cache, cache_dtype)
+    if k_group_scale is not None and v_cache.dtype == _FP4:
+        value_dim *= 2
     tokens, heads, head_dim = checked_shape(op, "q", q, 3)
     variant = checked_variant(op, q.dtype, head_dim, value_dim, out)
     if causal is None or (isinstance(mask, Tensor) and mask.ndim == 1):
@@ -236,6 +246,7 @@ def paged_attention(
         *(_UNSCALED if q_scale is None else _tensor_and_factor(op, "q_scale", q_scale)),
         *(_UNSCALED if k_scale is None else _tensor_and_factor(op, "k_scale", k_scale)),
         *(_UNSCALED if v_scale is None else _tensor_and_factor(op, "v_scale", v_scale)),
+        k_group_scale, v_group_scale,
         *(_UNSCALED if out_scale is None else _tensor_and_factor(op, "out_scale", out_scale)),
         sinks, max_query_len or 0, batch_invariant, schedule, out, lse,
     )  # fmt: skip

@@ -10,8 +10,9 @@ from torch import Tensor
 import aiter_like
 from aiter_like.ops.attention.variants import VALUE_DIMS
 from aiter_like.testing.attention import reference
+from aiter_like.testing.formats import FP4, quantize_nvfp4
 from aiter_like.testing.mla.cases import Arguments, assert_attention_matches, fp8_score_error
-from aiter_like.testing.reference import cast
+from aiter_like.testing.reference import cast, raw
 
 
 def attention_arguments(
@@ -79,6 +80,25 @@ def attention_arguments(
     }
 
 
+def with_group_scales(a: Arguments, dtype: torch.dtype) -> Arguments:
+    """`a` with its 16-bit keys and values in NVFP4, or in fp8 with each row's scale after it. Their
+    rows first get magnitudes of their own."""
+    a = dict(a)
+    for side in "kv":
+        name = side if side in a else f"{side}_cache"
+        rows = a[name].float() * (torch.rand_like(a[name][..., :1]) * 2 + 0.05)
+        if dtype == FP4:
+            values, scales = quantize_nvfp4(rows)
+        else:
+            scales = rows.abs().amax(-1, keepdim=True) / torch.finfo(dtype).max
+            entries = torch.cat(
+                [raw(cast(rows / scales, dtype)), scales.contiguous().view(torch.uint8)], -1
+            ).contiguous()
+            values, scales = entries[..., :-4].view(dtype), entries[..., -4:].view(torch.float32)
+        a[name], a[f"{side}_group_scale"] = values, scales
+    return a
+
+
 def packed(masks: Sequence[Tensor]) -> Tensor:
     """The requests' masks as one flat mask of bits."""
     padded = torch.cat([torch.nn.functional.pad(m.flatten(), (0, -m.numel() % 8)) for m in masks])
@@ -127,14 +147,14 @@ _PLANNED = (
 
 def attention_plan(a: Arguments, **options: Any) -> aiter_like.AttentionPlan:
     tokens, heads, head_dim = a["q"].shape
-    *_, kv_heads, value_dim = a["v" if "k" in a else "v_cache"].shape
+    values = a["v" if "k" in a else "v_cache"]
     return aiter_like.plan_attention(
         a["kv_indptr"].diff() if "k" in a else a["kv_lens"],
         num_tokens=tokens,
         num_heads=heads,
-        num_kv_heads=kv_heads,
+        num_kv_heads=values.shape[-2],
         head_dim=head_dim,
-        value_dim=value_dim,
+        value_dim=reference.width_of(values),
         dtype=a["q"].dtype,
         causal=reference.causal_of(a.get("causal"), a.get("mask")),
         **{name: a[name] for name in _PLANNED if name in a},

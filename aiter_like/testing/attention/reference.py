@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from aiter_like.ops.attention.gqa import AttentionRope, Scale
+from aiter_like.testing.formats import FP4, dequantize
 from aiter_like.testing.mla.reference import attend
 from aiter_like.testing.reference import raw
 
@@ -157,6 +158,17 @@ def _attention(
     return out, lse
 
 
+def width_of(cache: Tensor) -> int:
+    return cache.shape[-1] * (2 if cache.dtype == FP4 else 1)
+
+
+def _read(cache: Tensor, scales: Tensor | None, where: Any) -> Tensor:
+    rows = raw(cache)[where].view(cache.dtype)
+    return (
+        rows.double() if scales is None else dequantize(rows, raw(scales)[where].view(scales.dtype))
+    )
+
+
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -166,6 +178,8 @@ def paged_attention(
     *,
     qo_indptr: Tensor | None = None,
     kv_indptr: Tensor | None = None,
+    k_group_scale: Tensor | None = None,
+    v_group_scale: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
     """The output and lse."""
@@ -176,21 +190,38 @@ def paged_attention(
         at = torch.arange(length, device=q.device)
         at = at[listed[at // page_size] >= 0]
         where = listed[at // page_size].long(), at % page_size
-        k, v = (raw(cache)[where].view(cache.dtype).double() for cache in (k_cache, v_cache))
-        return length, at, k, v
+        return (
+            length,
+            at,
+            _read(k_cache, k_group_scale, where),
+            _read(v_cache, v_group_scale, where),
+        )
 
     starts = list(range(len(q) + 1)) if qo_indptr is None else qo_indptr.tolist()
-    return _attention(q, v_cache.shape[-1], starts, keys_of, **options)
+    return _attention(q, width_of(v_cache), starts, keys_of, **options)
 
 
 def ragged_attention(
-    q: Tensor, k: Tensor, v: Tensor, qo_indptr: Tensor, kv_indptr: Tensor, **options: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    qo_indptr: Tensor,
+    kv_indptr: Tensor,
+    *,
+    k_group_scale: Tensor | None = None,
+    v_group_scale: Tensor | None = None,
+    **options: Any,
 ) -> tuple[Tensor, Tensor]:
     """The output and lse."""
 
     def keys_of(request: int) -> RequestKeys:
         begin, end = kv_indptr[request : request + 2].tolist()
         at = torch.arange(end - begin, device=q.device)
-        return end - begin, at, k[begin:end].double(), v[begin:end].double()
+        return (
+            end - begin,
+            at,
+            _read(k, k_group_scale, begin + at),
+            _read(v, v_group_scale, begin + at),
+        )
 
-    return _attention(q, v.shape[-1], qo_indptr.tolist(), keys_of, **options)
+    return _attention(q, width_of(v), qo_indptr.tolist(), keys_of, **options)

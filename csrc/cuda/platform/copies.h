@@ -1,10 +1,10 @@
-// Copies of 16 bytes to shared memory that are in flight while a block computes, with cp.async.
-// hip/platform/copies.h is its twin.
+// Copies of 16 or 4 bytes to shared memory that are in flight while a block computes, with
+// cp.async. hip/platform/copies.h is its twin.
 #pragma once
 
-#include <ptx/hopper.h>
+#include <ptx/words.h>
 
-#include "platform.h"
+#include "kernels/common/packed.h"
 
 namespace aiter_like {
 
@@ -19,10 +19,19 @@ struct CopySource {
 };
 
 // One thread's copies of one tile.
-template <int kCount, bool kIsReadOnce>
+template <int kCount, bool kIsReadOnce, int kBytes = 16>
 struct Copies {
-  AL_DEVICE void start(int, void* to, CopySource row, int offset) {
+  AL_DEVICE void start(int i, void* to, CopySource row, int offset) {
+    if constexpr (kBytes == 4) return start_unaligned(i, to, row, offset);
     ptx::copy_16_async<kIsReadOnce>(ptx::shared_address(to), row.bytes + offset, row.bytes);
+  }
+
+  // For a row that is aligned to only 4 bytes.
+  AL_DEVICE void start_unaligned(int, void* to, CopySource row, int offset) {
+    AL_UNROLL
+    for (int at = 0; at < kBytes && row.bytes; at += 4)
+      ptx::copy_4_async(ptx::shared_address(to) + at, row.bytes + offset + at);
+    if (!row.bytes) store(static_cast<float*>(to), Packed<float, kBytes / 4>{});
   }
 
   // For each copy of the tile before, ahead of the next `start`.

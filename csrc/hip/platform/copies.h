@@ -1,5 +1,6 @@
-// Copies of 16 or 8 bytes to LDS that are in flight while a block computes. They wait in registers,
-// so one tile is ahead and it needs no stage of its own. cuda/platform/copies.h is its twin.
+// Copies of 16, 8 or 4 bytes to LDS that are in flight while a block computes. They wait in
+// registers, so one tile is ahead and it needs no stage of its own. cuda/platform/copies.h is its
+// twin.
 #pragma once
 
 #include "kernels/common/packed.h"
@@ -25,11 +26,20 @@ struct Copies {
   AL_DEVICE void start(int i, void*, CopySource row, uint32_t offset) {
     // The compiler loses sight of where a shuffled address points, and would use a flat load. That
     // counts as an LDS access too, so the next wait for LDS would wait for memory.
+    using One = uint32_t;
     using Two = uint32_t __attribute__((vector_size(8)));
     using Four = uint32_t __attribute__((vector_size(16)));
-    using Words = std::conditional_t<kBytes == 8, Two, Four>;
-    const auto global = (const Words __attribute__((address_space(1)))*)(row.bytes + offset);
-    held[i] = bit_cast<Packed<float, kBytes / 4>>(Words(*global));
+    using Words = std::conditional_t<kBytes == 4, One, std::conditional_t<kBytes == 8, Two, Four>>;
+    struct __attribute__((packed, aligned(4))) Unaligned {
+      Words words;
+    };
+    const auto global = (const Unaligned __attribute__((address_space(1)))*)(row.bytes + offset);
+    held[i] = bit_cast<Packed<float, kBytes / 4>>(Words(global->words));
+  }
+
+  // For a row that is aligned to only 4 bytes, which is all that a load needs.
+  AL_DEVICE void start_unaligned(int i, void* to, CopySource row, uint32_t offset) {
+    start(i, to, row, offset);
   }
 
   AL_DEVICE void land(int i, void* to) const { store(static_cast<float*>(to), held[i]); }

@@ -18,9 +18,11 @@ namespace aiter_like {
 
 constexpr int kDecodeRows = 16, kDecodeKeys = 32, kPrefillRows = 128, kPrefillKeys = 128;
 
-constexpr Features kAnyGqaFormat = kAnyFormat | kE5M2Rows;
+constexpr Features kAnyGqaFormat = kAnyFormat | kE5M2Rows,
+                   kAnyGroupScales = kNvfp4Rows | kRowScales;
 constexpr Features kAnyGqaOption = kRagged | kWindow | kCustomMask | kAnySoftCap | kBias |
-                                   kAnyGqaFormat | kUnrotatedRows | kFp8Queries | kNarrowHeads;
+                                   kAnyGqaFormat | kUnrotatedRows | kFp8Queries | kNarrowHeads |
+                                   kAnyGroupScales;
 
 // A number, times up to two tensors.
 struct HeadScale {
@@ -47,12 +49,13 @@ struct AttentionParams : AttentionCore {
   static constexpr bool kHasKvHeads = true;
 
   Strided<2> q;          // [tokens, heads]
-  Strided<3> k, v;       // [pages, page_size, kv_heads]; 16-bit or fp8
+  Strided<3> k, v;       // [pages, page_size, kv_heads]; 16-bit, fp8 or e2m1
   int key_dim;           // that of values is `output.width`
   int tiles_per_sm;      // decode: how many tiles a compute unit works on at once
   int* tile_counter;     // prefill: how many work tiles have been handed out dynamically
   bool is_counter_zero;  // else a kernel of its own comes first
   HeadScale score_scale, value_scale;
+  Strided<3> k_scales, v_scales;  // optional: of each row's groups
   RunLists lists;
   TreeMask tree;
   Alibi alibi;

@@ -43,6 +43,11 @@ enum : Features {
   // A row's bits follow from its own query and keys alone (kernels/attention/common/segments.h).
   kInvariant = 1 << 24,
 
+  // GQA's caches with scales of their own.
+  kNvfp4Rows = 1 << 25,  // e2m1, with an e4m3 scale for each 16
+  kRowScales = 1
+      << 26,  // beside an fp8 format: an fp32 scale for each row, aligned only to 4 bytes
+
   // In place of those, for an e4m3 MLA cache that Hopper reads with TMA (cuda/mla/sm90/fp8/).
   kTmaSingleScales = 1 << 20,
   kTmaGroupScales = 1 << 21,

@@ -17,6 +17,14 @@ struct Format {
     return !kHas16Bit || (kHasFp8 && aiter_like::is_fp8(dtype));
   }
 
+  static AL_DEVICE bool is_nvfp4(const auto& p) {
+    return (kHas & kNvfp4Rows) && p.k.dtype == DType::kE2M1x2;
+  }
+
+  static AL_DEVICE bool has_row_scales(const auto& p) {
+    return (kHas & kRowScales) && p.k_scales.dtype == DType::kF32;
+  }
+
   static AL_DEVICE bool has_fp8_queries(const auto& p) {
     return (kHas & kFp8Queries) && aiter_like::is_fp8(p.q.dtype);
   }
@@ -52,10 +60,12 @@ AL_DEVICE Floats<kCount> from_e5m2(const Packed<fp8, kCount>& quantized, DType d
 
 // Writes 16 fp8 values as 16-bit ones, which hold them exactly, 8 to each address.
 template <class X>
-AL_DEVICE void store_widened(X* low, X* high, Packed<fp8, 16> values, DType dtype) {
+AL_DEVICE void store_widened(X* low, X* high, Packed<fp8, 16> values, DType dtype,
+                             float scale = 1) {
   if (dtype == kNativeE4M3) [[likely]] {
-    store(low, narrow<X>(from_e4m3(Packed<fp8, 8>{values.word[0], values.word[1]}, dtype)));
-    store(high, narrow<X>(from_e4m3(Packed<fp8, 8>{values.word[2], values.word[3]}, dtype)));
+    store(low, narrow<X>(from_e4m3(Packed<fp8, 8>{values.word[0], values.word[1]}, dtype) * scale));
+    store(high,
+          narrow<X>(from_e4m3(Packed<fp8, 8>{values.word[2], values.word[3]}, dtype) * scale));
     return;
   }
   // A real loop keeps this path small.
@@ -63,7 +73,8 @@ AL_DEVICE void store_widened(X* low, X* high, Packed<fp8, 16> values, DType dtyp
   for (int i = 0; i < 16; i += 4) {
     const Packed<fp8, 4> four{values.word[0]};
     store((i < 8 ? low : high) + i % 8,
-          narrow<X>(dtype >= DType::kE5M2 ? from_e5m2(four, dtype) : from_e4m3(four, dtype)));
+          narrow<X>((dtype >= DType::kE5M2 ? from_e5m2(four, dtype) : from_e4m3(four, dtype)) *
+                    scale));
     values = {values.word[1], values.word[2], values.word[3]};
   }
 }

@@ -5,36 +5,27 @@
 // owns 16 or 32 rows. With one wave it decodes, which is bound by memory. With more it is the
 // portable prefill, which is bound by reading shared memory, or on AMD by arithmetic.
 //
-// A 16-bit `Matrix` has fp8 rows widened in their stage, once for all the waves. An fp8 one takes
-// them as they are. Q K may have a `KeyMatrix` of its own.
+// A 16-bit `Matrix` has fp8 and e2m1 rows widened in their stage, once for all the waves. An fp8
+// one takes them as they are. Q K may have a `KeyMatrix` of its own.
 //
 // Heads of 512 fit neither a wave's registers nor, with their values, a stage. So several waves
 // share each row, with a slice of its columns each, and keys and values take turns in the stages.
 // The waves add up their parts of the scores between those two turns.
 #pragma once
 
-#include <algorithm>
-
-#include "copies.h"
 #include "kernels/attention/common/accumulator.h"
 #include "kernels/attention/common/fp8_scores.h"
 #include "kernels/attention/common/segments.h"
 #include "kernels/attention/common/tile_scheduler.h"
 #include "kernels/attention/gqa/rope.h"
+#include "kernels/attention/gqa/row_copies.h"
 #include "matrix.h"
 
 namespace aiter_like {
 
 // The options of an Fp8Row. Rotated keys are no longer fp8.
-constexpr Features kFp8GqaOptions = kAnyGqaOption & ~(kAnyGqaFormat | kUnrotatedRows);
-
-// The threads that work on one tile: a block, or one of its waves.
-template <bool kIsOneWave>
-struct ThreadGroup {
-  static AL_DEVICE uint32_t index() { return kIsOneWave ? lane_id() : threadIdx.x; }
-  static AL_DEVICE uint32_t count() { return kIsOneWave ? kWaveSize : blockDim.x; }
-  static AL_DEVICE void sync() { kIsOneWave ? sync_wave() : sync_block(); }
-};
+constexpr Features kFp8GqaOptions =
+    kAnyGqaOption & ~(kAnyGqaFormat | kAnyGroupScales | kUnrotatedRows);
 
 template <class Policy, int kWaves, int kTileRows = kPrefillRows,
           class WaveMma = IfFp8Scores<Policy, WaveMatrixFp8, WaveMatrix<typename Policy::Element>>,
@@ -58,8 +49,6 @@ struct PortableGqa {
   static constexpr int kOutputs = ceil_div(kValueDim / kSlices, Matrix::kOutputColumns);
   static constexpr int kKeyPitch = kKeyDim + KeyMatrix::kPadding;
   static constexpr int kValuePitch = kValueDim + Matrix::kValuePadding;
-  static constexpr int kLanesPerRow = 8, kRowsPerPass = kThreads / kLanesPerRow;
-  static constexpr int kPasses = ceil_div(kKeys, kRowsPerPass);
 
   using Threads = ThreadGroup<kThreads == kWaveSize>;
   using Accumulator = WaveAccumulator<Matrix, kOutputs>;
@@ -103,85 +92,8 @@ struct PortableGqa {
     launch_kernel<PortableGqa>({p.schedule.shape.blocks()}, p, stream);
   }
 
-  // Brings 32 rows to shared memory, with 8 lanes on a row.
   template <class T, int kDim, int kPitch>
-  struct RowCopies {
-    using Rows = T[kKeys][kPitch];
-    static constexpr int kRun = 16 / sizeof(T);  // a chunk, which is what a lane copies at once
-    static constexpr int kFp8Chunks = ceil_div(kDim / 16, kLanesPerRow);  // for a lane and a row
-    static constexpr int kChunks = Format::kHas16Bit ? kDim / 8 / kLanesPerRow : kFp8Chunks;
-
-    Copies<kPasses * kChunks, kIsDecode> copies;
-
-    static AL_DEVICE bool has_rows() {
-      return kRowsPerPass <= kKeys || wave_id() * kWaveSize < kKeys * kLanesPerRow;
-    }
-    static AL_DEVICE int row(int pass) {
-      return pass * kRowsPerPass + Threads::index() / kLanesPerRow;
-    }
-    static AL_DEVICE int chunk(int i) { return i * kLanesPerRow + threadIdx.x % kLanesPerRow; }
-    static AL_DEVICE bool has_fp8_chunk(int i) {
-      return (i + 1) * kLanesPerRow <= kDim / 16 || chunk(i) < kDim / 16;
-    }
-
-    // Lane l brings the address of row l % 32, or null for zeros. fp8 fills half of a 16-bit row.
-    // Columns from `width` on become zeros too.
-    AL_DEVICE void start(Rows& rows, const char* address, int width, bool is_fp8) {
-      if (!has_rows()) return;
-      const int chunks = width / (is_fp8 ? 16 : 8);
-      Array<CopySource, kPasses> from;  // all first, since shuffles would queue behind copies
-      AL_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass)
-        from[pass] = {shuffle(CopySource::of(address).bytes, row(pass))};
-      AL_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) {
-        T* const to = &rows[row(0)][chunk(0) * kRun] + pass * kRowsPerPass * kPitch;
-        AL_UNROLL
-        for (int i = 0; i < kChunks; ++i) {
-          if (is_fp8 && !has_fp8_chunk(i)) continue;
-          copies.start(
-              pass * kChunks + i, to + i * kLanesPerRow * kRun,
-              !Format::kIsNarrow || chunk(i) < chunks ? from[pass] : CopySource::of(nullptr),
-              chunk(0) * 16 + i * kLanesPerRow * 16);
-        }
-      }
-    }
-
-    AL_DEVICE void land(Rows& rows) const {
-      if (!has_rows()) return;
-      AL_UNROLL
-      for (int i = 0; i < kPasses * kChunks; ++i) {
-        if (Format::kHas16Bit || has_fp8_chunk(i % kChunks))
-          copies.land(i, &rows[row(i / kChunks)][chunk(i % kChunks) * kRun]);
-      }
-    }
-
-    // A lane converts the fp8 that it copied, and the results cover its neighbours' fp8.
-    static AL_DEVICE void widen_fp8(Rows& rows, DType dtype) {
-      constexpr int kAtOnce = std::clamp((kIsTightest ? 2 : 4) / kFp8Chunks, 1, kPasses);  // passes
-      if (!has_rows()) return;
-      AL_NO_UNROLL
-      for (int pass = 0; pass < kPasses; pass += kAtOnce) {
-        const auto row_of = [&](int i) { return rows[row(pass + i / kFp8Chunks)]; };
-        Array<Packed<fp8, 16>, kAtOnce * kFp8Chunks> bytes;
-        AL_UNROLL
-        for (int i = 0; i < kAtOnce * kFp8Chunks; ++i) {
-          bytes[i] = load<16>(reinterpret_cast<const fp8*>(row_of(i) + chunk(i % kFp8Chunks) * 8));
-        }
-        sync_wave();
-        AL_UNROLL
-        for (int i = 0; i < kAtOnce * kFp8Chunks; ++i) {
-          if (!has_fp8_chunk(i % kFp8Chunks)) continue;
-          T* const to = row_of(i) + chunk(i % kFp8Chunks) * 16;
-          if constexpr (kHasFp8Scores<Policy>) {
-            store(to, e4m3_run_to_fp16(bytes[i]));
-          } else {
-            store_widened(to, to + 8, bytes[i], dtype);
-          }
-        }
-      }
-    }
-  };
+  using Loader = RowCopies<Policy, T, kDim, kPitch, kThreads, kIsDecode, kIsTightest ? 2 : 4>;
 
   // What a stage holds: what lies `at` a point of the item's range, or if that is negative queries
   // from the end.
@@ -282,6 +194,15 @@ struct PortableGqa {
         for (int i = 0; i < kSteps; ++i)
           KeyMatrix::template add_scores<kKeyPitch>(scores, query(i),
                                                     &stage.keys[0][key_column(i)]);
+        if (Format::has_row_scales(p)) [[unlikely]] {
+          AL_UNROLL
+          for (int i = 0; i < Matrix::kLaneKeys; ++i) {
+            const float factor = Loader<Key, kKeyDim, kKeyPitch>::row_scale(
+                stage.keys[Matrix::lane_key() + Matrix::key(i)]);
+            AL_UNROLL
+            for (int r = 0; r < Matrix::kLaneRows; ++r) scores[r][i] *= factor;
+          }
+        }
         if constexpr (kIsSliced) return share(scores, shared);
       } else {
         scores = sum_of_slices(shared);
@@ -341,15 +262,16 @@ struct PortableGqa {
   }
 
   static AL_DEVICE Wave process(const Params& p, Shared& shared, const CtaTile& tile) {
-    const bool has_fp8 = Format::is_fp8(p.k.dtype);
+    const bool has_scales = Format::is_nvfp4(p) || Format::has_row_scales(p);
+    const bool has_bytes = Format::is_fp8(p.k.dtype) || has_scales;
     const bool has_fp8_queries = kHasFp8Scores<Policy> || Format::has_fp8_queries(p);
     const float scale = p.score_scale.of(tile);
     const Keys source(p, tile, tile.keys);
     const int my_row = lane_id() % kKeys;
     Contents next{-kQueryTiles * kKeys};
     PendingIndex entry;  // of this lane's key in the next tile
-    RowCopies<Key, kKeyDim, kKeyPitch> keys{};
-    RowCopies<Value, kValueDim, kValuePitch> values{};
+    Loader<Key, kKeyDim, kKeyPitch> keys{};
+    Loader<Value, kValueDim, kValuePitch> values{};
     Array<Contents, kAhead> coming;
     Wave wave{shared.shared_steps + Threads::index()};
 
@@ -361,8 +283,8 @@ struct PortableGqa {
       Contents started = next;
       Threads::sync();
       wait_for_loads();
-      if (now.has_keys()) keys.land(stage.keys);
-      if (!kIsSliced || now.has_values()) values.land(stage.values);
+      if (now.has_keys()) keys.land(stage.keys, has_scales && now.has_run());
+      if (!kIsSliced || now.has_values()) values.land(stage.values, has_scales);
       if (started.at != Contents::kNothing) {
         const bool has_run = started.has_run();
         const RowIndex place =
@@ -374,9 +296,18 @@ struct PortableGqa {
         // Behind the copies, the page table's entry would arrive only after them.
         next = started.next(p, tile);
         if (next.has_run() && next.has_keys()) entry = source.look_up(p, next.first_key() + my_row);
-        if (started.has_keys())
-          keys.start(filling.keys, key, p.key_dim, has_run ? has_fp8 : has_fp8_queries);
-        if (started.has_values()) values.start(filling.values, value, p.output.width, has_fp8);
+        if (has_scales && has_run) [[unlikely]] {
+          if (started.has_keys())
+            keys.start_scaled(p, filling.keys, key, place.in(p.k_scales, tile.kv_head()),
+                              p.key_dim);
+          if (started.has_values())
+            values.start_scaled(p, filling.values, value, place.in(p.v_scales, tile.kv_head()),
+                                p.output.width);
+        } else {
+          if (started.has_keys())
+            keys.start(filling.keys, key, p.key_dim, has_run ? has_bytes : has_fp8_queries);
+          if (started.has_values()) values.start(filling.values, value, p.output.width, has_bytes);
+        }
       }
       AL_UNROLL
       for (int i = 0; i < kAhead; ++i) coming[i] = i + 1 < kAhead ? coming[i + 1] : started;
@@ -385,11 +316,11 @@ struct PortableGqa {
       if (now.at == Contents::kNothing) continue;
 
       if constexpr (sizeof(Key) == 2) {
-        if (now.has_keys() && (now.has_run() ? has_fp8 : has_fp8_queries))
-          keys.widen_fp8(stage.keys, p.k.dtype);
+        if (now.has_keys() && (now.has_run() ? has_bytes : has_fp8_queries))
+          keys.widen(p, stage.keys, false);
       }
       if constexpr (sizeof(Value) == 2) {
-        if (now.has_values() && has_fp8) values.widen_fp8(stage.values, p.k.dtype);
+        if (now.has_values() && has_bytes) values.widen(p, stage.values, Format::has_row_scales(p));
       }
       Threads::sync();
       if constexpr (sizeof(Key) == 2) {
