@@ -51,11 +51,6 @@ struct alignas(128) CachedRows {
   AL_DEVICE Array<uint32_t, 4> down(int row, int chunk) const {
     return ptx::ldmatrix_transposed(address(row, chunk, lane_id() % 16, lane_id() / 16));
   }
-
-  // One chunk of all rows, likewise.
-  AL_DEVICE Array<uint32_t, 4> down(int chunk) const {
-    return ptx::ldmatrix_transposed(address(0, chunk, lane_id(), 0));
-  }
 };
 
 // A lane's part of each 16 columns of the queries.
@@ -110,9 +105,9 @@ struct DecodeMma16Bit : WaveMatrix<X> {
   }
 };
 
-// For a cache of the GPU's own e4m3. One instruction widens two values to fp16, so the products are
-// in fp16. That holds fp8 queries too, and bf16 ones through Fp16Range.
-template <class X, int kKeyDim, int kValueDim>
+// For a cache of e5m2, or of the GPU's own e4m3. One instruction widens two values to fp16, so the
+// products are in fp16. That holds fp8 queries too, and bf16 ones through Fp16Range.
+template <class X, int kKeyDim, int kValueDim, class ToFp16>
 struct DecodeMmaFp8 : WaveMatrixFp8 {
   using Keys = CachedRows<kKeyDim>;
   using Values = CachedRows<kValueDim>;
@@ -142,7 +137,7 @@ struct DecodeMmaFp8 : WaveMatrixFp8 {
       if (is_fp8) {
         AL_UNROLL
         for (int i = 0; i < 2 * kSteps; i += 2) {
-          const auto [pairs] = native_e4m3_to_fp16(word(r, i));
+          const auto [pairs] = ToFp16{}(word(r, i));
           word(r, i) = pairs[0], word(r, i + 1) = pairs[1];
         }
       } else if constexpr (kIsScaled) {
@@ -167,7 +162,7 @@ struct DecodeMmaFp8 : WaveMatrixFp8 {
         const auto bytes = keys.across(n * 8, step);
         AL_UNROLL
         for (int i = 0; i < 4; ++i) {
-          const auto [k] = native_e4m3_to_fp16(bytes[i]);
+          const auto [k] = ToFp16{}(bytes[i]);
           ptx::mma(fp16{}, &sums[0][2 * n], &sums[1][2 * n], steps[i], k[0], k[1]);
         }
       }
@@ -178,7 +173,11 @@ struct DecodeMmaFp8 : WaveMatrixFp8 {
 
   static AL_DEVICE void add(Output& out, const Probs& probs, const Values& values) {
     AL_UNROLL
-    for (int n = 0; n < kValueDim / 16; ++n) add_columns(out, n, probs, values.down(n));
+    for (int k = 0; k < Values::kRows / 16; ++k) {
+      AL_UNROLL
+      for (int n = 0; n < kValueDim / 16; n += 2)
+        add_columns<ToFp16>(out, n, probs[k], values.down(k * 16, n));
+    }
   }
 };
 

@@ -14,8 +14,10 @@ template <class Policy, int kSharedBytes>
 class DecodeWarp {
  public:
   AL_USE_POLICY(Policy);
-  using Matrix = std::conditional_t<Format::kHasFp8, DecodeMmaFp8<X, AL_KEY_DIM, AL_VALUE_DIM>,
-                                    DecodeMma16Bit<X, AL_KEY_DIM, AL_VALUE_DIM>>;
+  using ToFp16 = std::conditional_t<bool(Policy::kFeatures& kE5M2Rows), E5M2ToFp16, E4M3ToFp16>;
+  using Matrix =
+      std::conditional_t<Format::kHasFp8, DecodeMmaFp8<X, AL_KEY_DIM, AL_VALUE_DIM, ToFp16>,
+                         DecodeMma16Bit<X, AL_KEY_DIM, AL_VALUE_DIM>>;
 
   struct Stage {
     typename Matrix::Keys keys;
@@ -38,12 +40,17 @@ class DecodeWarp {
 
   // Starts the first copies.
   AL_DEVICE DecodeWarp(const Params& p, Shared& shared, const CtaTile& tile)
-      : p_(p), shared_(shared), tile_(tile), source_(p, tile, tile.keys), ahead_(tile.key_begin) {
+      : p_(p),
+        shared_(shared),
+        tile_(tile),
+        source_(p, tile, tile.keys),
+        ahead_(tile.key_begin),
+        listed_key_(Mask::run(p, tile, ahead_).first) {
     look_up();
     AL_UNROLL
     for (int i = 0; i < kStages; ++i) {
       const RowIndex place = take_place();
-      refill(shared.stages[i].keys, p.k, key_dim(), place);
+      refill(shared.stages[i].keys, p.k, p.key_dim, place);
       if (i == 0) load_queries();
       refill(shared.stages[i].values, p.v, p.output.width, place);
     }
@@ -58,17 +65,22 @@ class DecodeWarp {
       return kStoresQueries ? ptx::load_shared(stored_query(step)) : mma_.queries[step];
     };
     AL_NO_UNROLL
-    for (int first = tile_.key_begin, turn = 0; first < tile_.key_end; first += kKeys, ++turn) {
+    for (int at = tile_.key_begin, turn = 0; at < tile_.key_end; at += kKeys, ++turn) {
       Stage& stage = shared_.stages[turn & (kStages - 1)];
-      const uint32_t valid = valid_[0];
+      const KeyTile now = pending_[0];
+      const int first = Mask::kIsCustom ? now.first_key : at;
       await_oldest();
       auto scores = mma_.scores(stage.keys, query);
       const RowIndex place = take_place();
-      refill(stage.keys, p_.k, key_dim(), place);
+      refill(stage.keys, p_.k, p_.key_dim, place);
 
       Array<uint32_t, Matrix::kLaneRows> visible;
       AL_UNROLL
-      for (int r = 0; r < Matrix::kLaneRows; ++r) visible[r] = valid & ranges_[r].bits_from(first);
+      for (int r = 0; r < Matrix::kLaneRows; ++r) {
+        visible[r] = now.valid & ranges_[r].bits_from(first);
+        if (Mask::kIsCustom)
+          visible[r] &= now.listed[r] & Mask::tree_bits(p_, tile_, Matrix::row(r), first);
+      }
       if (ScoreMod::is_active(p_)) {
         AL_UNROLL
         for (int r = 0; r < Matrix::kLaneRows; ++r)
@@ -83,7 +95,12 @@ class DecodeWarp {
   }
 
  private:
-  AL_DEVICE int key_dim() const { return AL_KEY_DIM; }
+  // Keys that are on their way. Each word has a bit for each.
+  struct KeyTile {
+    int first_key;
+    uint32_t valid;
+    Array<uint32_t, Matrix::kLaneRows> listed;
+  };
 
   AL_DEVICE uint32_t stored_query(int step) const {
     return ptx::shared_address(&shared_.queries[step][lane_id()]);
@@ -93,21 +110,31 @@ class DecodeWarp {
     AL_UNROLL
     for (int r = 0; r < Matrix::kLaneRows; ++r) {
       const char* const query = tile_.query_address(p_, Matrix::row(r));
-      if (query) mma_.load_query(r, query, key_dim(), Format::has_fp8_queries(p_));
+      if (query) mma_.load_query(r, query, p_.key_dim, Format::has_fp8_queries(p_));
       ranges_[r] = Mask::range(p_, tile_, Matrix::row(r));
     }
   }
 
+  AL_DEVICE int key_ahead() const { return Mask::kIsCustom ? key_ahead_ : ahead_; }
+
+  // A mask's list is read a tile before the page table.
   AL_DEVICE void look_up() {
-    entry_ = ahead_ < tile_.key_end ? source_.look_up(p_, ahead_ + lane_id()) : PendingIndex{};
+    key_ahead_ = listed_key_, listed_key_ = Mask::run(p_, tile_, ahead_ + kKeys).first;
+    entry_ = ahead_ < tile_.key_end ? source_.look_up(p_, key_ahead() + lane_id()) : PendingIndex{};
   }
 
   // Of this lane's key in the next tile. The tile after is looked up ahead of the copies, since
   // behind them its entry would arrive only after they do.
   AL_DEVICE RowIndex take_place() {
-    const RowIndex place = Keys::place(p_, ahead_ + lane_id(), entry_);
-    valid_[0] = valid_[kStages - 1];
-    valid_[kStages - 1] = ballot(bool(place));
+    const RowIndex place = Keys::place(p_, key_ahead() + lane_id(), entry_);
+    pending_[0] = pending_[kStages - 1];
+    KeyTile& next = pending_[kStages - 1] = {key_ahead(), ballot(bool(place)), {~0u, ~0u}};
+    if constexpr (Mask::kIsCustom) {
+      AL_UNROLL
+      for (int r = 0; r < Matrix::kLaneRows && Mask::has_list(p_) && next.valid; ++r)
+        next.listed[r] =
+            Mask::word(p_, Mask::words(p_, tile_, Matrix::row(r)), ahead_, next.first_key);
+    }
     ahead_ += kKeys;
     look_up();
     return place;
@@ -130,9 +157,10 @@ class DecodeWarp {
   Shared& shared_;
   const CtaTile& tile_;
   const Keys source_;
-  int ahead_;  // the first key that has not been asked for
+  int ahead_;                   // the first point of the tile's range that has not been asked for
+  int listed_key_, key_ahead_;  // what stands a tile after that, and there
   PendingIndex entry_;
-  Array<uint32_t, kStages> valid_{};  // a bit for each key on its way, oldest tile first
+  Array<KeyTile, kStages> pending_{};  // oldest first
   Array<typename Mask::Range, Matrix::kLaneRows> ranges_;
   Matrix mma_;
   WaveAccumulator<Matrix, 1> accumulator_;

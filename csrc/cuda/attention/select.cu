@@ -1,6 +1,6 @@
 // The GQA kernels that NVIDIA GPUs run.
-// AL_INSTANCES: 0 1 2 3
-// AL_INSTANCES(sm90): 4 5 6
+// AL_INSTANCES: 0 1 2 3 4
+// AL_INSTANCES(sm90): 5 6 7 8 9 10
 #include <bit>
 
 #include "attention/decode_warp.h"
@@ -18,7 +18,7 @@ using OneWarp = PortableGqa<GqaPolicy<kDecode | kAnyGqaOption>, 1>;
 
 // The widest values leave a lane no registers for sharing a tile.
 constexpr bool kHasSplitKvWarps = AL_VALUE_DIM <= 256;
-inline constexpr int kPrefillTileRows = kPrefillRows;
+inline constexpr int kPrefillTileRows = AL_HOPPER_KERNELS && AL_VALUE_DIM > 256 ? 64 : kPrefillRows;
 
 // Each block's shared memory comes with 1 KiB for the driver.
 constexpr int kDecodeWaves =
@@ -30,7 +30,7 @@ using Decode = SplitKvWarps<DecodeWarp<P, split_kv_bytes_each(kDecodeWaves)>, kD
 
 // These widen fp8 values in shared memory. In registers, the widest would spill.
 template <class P, int kWarps>
-using Portable = PortableGqa<P, kWarps, kPrefillRows, WaveMatrix<IfFp8Scores<P, fp16>>,
+using Portable = PortableGqa<P, kWarps, kPrefillTileRows, WaveMatrix<IfFp8Scores<P, fp16>>,
                              WaveMatrix<IfFp8Scores<P, fp8>>>;
 template <class P>
 using PortableDecode = std::conditional_t<
@@ -42,22 +42,33 @@ using PortablePrefill = Portable<P, 8>;
 
 // Where fp8 mma.sync is emulated, each of prefill's waves would widen the same keys. Hopper's
 // portable build has the row all the same, so that an H100 can test it.
-constexpr bool kHasFp8Decode = kNativeFp8 && !AL_HOPPER_KERNELS && AL_VALUE_DIM <= 128;
 constexpr bool kHasFp8Prefill = kHasFp8Mma || (AL_ARCH == 90 && !AL_HOPPER_KERNELS);
 
+// Masks and biases that come as tensors have rows of their own, so that other calls pay nothing.
+// The widest heads have only those.
+constexpr Features kAnyDecode = kDecode | kLargeSoftCap | kCustomMask | kBias;
+constexpr Features kAnyPrefill = kPrefill | kCustomMask | kBias | kInvariant;
+constexpr bool kHasFp8Decode = kHasSplitKvWarps && kNativeFp8,
+               kHasPlainPrefill = AL_VALUE_DIM <= 256;
+
 // clang-format off
-using GqaKernels = KernelTable<AL_ELEMENT, AttentionParams, kRagged | kWindow | kSoftCap, 0,
-     Row<1, Decode,          kDecode  | kLargeSoftCap | k16BitRows, kHasSplitKvWarps>,
-     Row<1, Decode,          kDecode  | kLargeSoftCap | kNativeFp8 | kFp8Queries, kHasSplitKvWarps && kNativeFp8>,
-  Fp8Row<2, PortableDecode,  kDecode  | kFp8GqaOptions, kHasFp8Decode>,
-     Row<2, PortableDecode,  kDecode  | kAnyGqaOption>,
+using GqaKernels = KernelTable<AL_ELEMENT, AttentionParams, kRagged | kWindow | kSoftCap | kNarrowHeads, 0,
+     Row<1,  Decode,          kDecode | kLargeSoftCap | k16BitRows, kHasSplitKvWarps>,
+     Row<1,  Decode,          kDecode | kLargeSoftCap | kNativeFp8 | kFp8Queries, kHasFp8Decode>,
+     Row<2,  Decode,          kAnyDecode | k16BitRows, kHasSplitKvWarps>,
+     Row<2,  Decode,          kAnyDecode | kNativeFp8 | kFp8Queries, kHasFp8Decode>,
+     Row<2,  Decode,          kAnyDecode | kE5M2Rows | kFp8Queries, kHasSplitKvWarps>,
+     Row<3,  PortableDecode,  kDecode | kAnyGqaOption>,
 #if AL_HOPPER_KERNELS
-     Row<4, Sm90Prefill,     kPrefill | k16BitRows, AL_KEY_DIM <= 256>,
-     Row<5, Sm90Prefill,     kPrefill | kNativeFp8, AL_KEY_DIM <= 256>,
-     Row<6, Sm90Prefill,     kPrefill | kNativeFp8 | kFp8Queries, AL_KEY_DIM <= 256>,
+     Row<5,  Sm90PrefillOr96, kPrefill | k16BitRows, kHasPlainPrefill>,
+     Row<6,  Sm90Prefill,     kPrefill | kNativeFp8, kHasPlainPrefill>,
+     Row<7,  Sm90Prefill,     kPrefill | kNativeFp8 | kFp8Queries, kHasPlainPrefill>,
+     Row<8,  Sm90Prefill,     kAnyPrefill | k16BitRows>,
+     Row<9,  Sm90Prefill,     kAnyPrefill | kNativeFp8 | kE5M2Rows>,
+     Row<10, Sm90Prefill,     kAnyPrefill | kNativeFp8 | kFp8Queries>,
 #endif
-  Fp8Row<3, PortablePrefill, kPrefill | kFp8GqaOptions | kInvariant, kHasFp8Prefill>,
-     Row<3, PortablePrefill, kPrefill | kAnyGqaOption | kInvariant>>;
+  Fp8Row<4,  PortablePrefill, kPrefill | kFp8GqaOptions | kInvariant, kHasFp8Prefill>,
+     Row<4,  PortablePrefill, kPrefill | kAnyGqaOption | kInvariant>>;
 // clang-format on
 
 }  // namespace aiter_like

@@ -27,7 +27,7 @@ struct SplitKvParams : FirstReads, AttentionParams {};
 struct ItemMetadata {
   RowOutput outputs[kDecodeRows];
   int rows, next;
-  float value_scale;
+  float value_scale, empty_lse;
   bool has_fp8_output;
 };
 
@@ -119,7 +119,7 @@ struct SplitKvWarps {
     RunningMerge<kRun> all;
     all.add_all(lse,
                 [&](int rank) { return RunningMerge<kRun>{lse[rank], 1, widen(partials[rank])}; });
-    if (column == 0 && place.lse) *place.lse = all.lse();
+    if (column == 0 && place.lse) *place.lse = all.sum == 0 ? item.empty_lse : all.lse();
     const Floats<kRun> values = all.result(place.sink, 0);
     if (Format::kHasFp8 && item.has_fp8_output) {
       store(static_cast<fp8*>(place.values) + column,
@@ -158,6 +158,7 @@ struct SplitKvWarps {
       if (lane_id() == 0) {
         metadata.rows = rows, metadata.next = tile.next;
         if (Format::kHasFp8) metadata.has_fp8_output = Format::has_fp8_output(p, tile);
+        metadata.empty_lse = tile.partial < 0 ? p.output.empty_lse : -kInfinity;
         metadata.value_scale = p.value_scale.of(tile);
       }
       const float scale = p.score_scale.of(tile);

@@ -52,6 +52,19 @@ AL_DEVICE Packed<fp16, 4> native_e4m3_to_fp16(uint32_t values) {
     return bit_cast<Packed<fp16, 4>>(ptx::cvt_f16x2_e4m3x2(values));
 }
 
+struct E4M3ToFp16 {
+  AL_DEVICE Packed<fp16, 4> operator()(uint32_t values) const {
+    return native_e4m3_to_fp16(values);
+  }
+};
+
+// e5m2 is fp16's upper byte.
+struct E5M2ToFp16 {
+  AL_DEVICE Packed<fp16, 4> operator()(uint32_t values) const {
+    return bit_cast<Packed<fp16, 4>>(ptx::spread_bytes(values));
+  }
+};
+
 // Brings a bf16 row that four lanes share into fp16's range, by a power of two. fp16 then holds it
 // exactly down to 2^-31 of its largest value.
 struct Fp16Range {
@@ -179,19 +192,20 @@ struct WaveMatrixFp8 : WaveMatrix<fp8> {
     return WaveMatrix<fp16>::to_probs(scores);
   }
 
-  // For the n-th 16 columns, as a transposing ldmatrix gives them: a word is two columns of one
-  // key, then of the next. Even and odd columns take a product each.
-  static AL_DEVICE void add_columns(auto& out, int n, const Probs& probs,
+  // For 16 keys and the n-th and next 16 columns, as a transposing ldmatrix gives them: a word is
+  // two columns of one key, then of the next. Even and odd columns take a product each.
+  template <class ToFp16 = E4M3ToFp16>
+  static AL_DEVICE void add_columns(auto& out, int n, const Array<uint32_t, 4>& probs,
                                     const Array<uint32_t, 4>& bytes) {
     AL_UNROLL
-    for (int k = 0; k < kKeys / 16; ++k) {
-      const auto early = native_e4m3_to_fp16(ptx::swap_middle_bytes(bytes[2 * k]));
-      const auto late = native_e4m3_to_fp16(ptx::swap_middle_bytes(bytes[2 * k + 1]));
+    for (int next = 0; next < 2; ++next) {
+      const auto early = ToFp16{}(ptx::swap_middle_bytes(bytes[2 * next]));
+      const auto late = ToFp16{}(ptx::swap_middle_bytes(bytes[2 * next + 1]));
       AL_UNROLL
       for (int odd = 0; odd < 2; ++odd) {
-        const int i = n * kRun + odd;
+        const int i = (n + next) * kRun + odd;
         float upper[] = {out[0][i], out[0][i + 2]}, lower[] = {out[1][i], out[1][i + 2]};
-        ptx::mma(fp16{}, upper, lower, probs[k], early.word[odd], late.word[odd]);
+        ptx::mma(fp16{}, upper, lower, probs, early.word[odd], late.word[odd]);
         out[0][i] = upper[0], out[0][i + 2] = upper[1];
         out[1][i] = lower[0], out[1][i + 2] = lower[1];
       }
@@ -200,10 +214,15 @@ struct WaveMatrixFp8 : WaveMatrix<fp8> {
 
   template <int kPitch>
   static AL_DEVICE void add_values(Output& out, const Probs& probs, const fp8* values) {
-    const uint32_t mine = ptx::shared_address(values + lane_id() * kPitch);
     AL_UNROLL
-    for (int n = 0; n < kOutputColumns / 16; ++n)
-      add_columns(out, n, probs, ptx::ldmatrix_transposed(mine + n * 16));
+    for (int k = 0; k < kKeys / 16; ++k) {
+      AL_UNROLL
+      for (int n = 0; n < kOutputColumns / 16; n += 2) {
+        add_columns(
+            out, n, probs[k],
+            ptx::ldmatrix_transposed(tile16_address<kPitch>(values + k * 16 * kPitch + n * 16)));
+      }
+    }
   }
 };
 

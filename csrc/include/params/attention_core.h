@@ -37,7 +37,7 @@ enum : Features {
   kE4M3FnuzRows = 1 << 15,
   kUnrotatedRows = 1 << 16,  // RoPE is applied as they are read
   kFp8Queries = 1 << 17,     // in the format of the cache
-  kE5M2Rows = 1 << 18,       // with or without a negative zero
+  kE5M2Rows = 1 << 18,       // with kE4M3FnuzRows if it has no negative zero
   kNarrowHeads = 1 << 19,    // than the module's
 
   // A row's bits follow from its own query and keys alone (kernels/attention/common/segments.h).
@@ -58,7 +58,8 @@ enum : Features {
 };
 
 constexpr Features format_feature(DType dtype) {
-  if (dtype == DType::kE5M2 || dtype == DType::kE5M2Fnuz) return kE5M2Rows;
+  if (dtype == DType::kE5M2) return kE5M2Rows;
+  if (dtype == DType::kE5M2Fnuz) return kE5M2Rows | kE4M3FnuzRows;
   return dtype == DType::kE4M3 ? kE4M3Rows : dtype == DType::kE4M3Fnuz ? kE4M3FnuzRows : k16BitRows;
 }
 

@@ -8,48 +8,45 @@
 
 namespace aiter_like {
 
-template <class Shared>
+template <class Policy, class Shared>
 class Sm90PrefillConverter {
  public:
-  explicit AL_DEVICE Sm90PrefillConverter(Shared& shared) : shared_(shared) {}
+  AL_DEVICE Sm90PrefillConverter(const AttentionParams& p, Shared& shared)
+      : p_(p), shared_(shared) {}
 
+  // In the consumers' order: an item's queries, and then each stage's keys and values.
   AL_DEVICE void run() {
-    if constexpr (Shared::Keys::kIsWidened) {
-      convert_all();
-    } else {
-      for (PipelineState<kStages> at;; at.advance()) {
-        shared_.values_barriers[at.stage].landed.wait(at.parity);
-        if (read_metadata(&shared_.value_flags[at.stage]) & KeyTile::kIsEnd) return;
-        widen(shared_.values[at.stage], shared_.values_barriers[at.stage]);
+    uint32_t flags = KeyTile::kIsLast, items = 0;
+    bool has_values = false;
+    for (PipelineState<Shared::kStages> at; !(flags & KeyTile::kIsEnd); at.advance()) {
+      TileBarriers &keys = shared_.keys_barriers[at.stage],
+                   &values = shared_.values_barriers[at.stage];
+      if constexpr (Shared::kConvertsQueries) {
+        if (flags & KeyTile::kIsLast) convert_queries(items++);
       }
+      if constexpr (Shared::Keys::kIsWidened) {
+        keys.landed.wait(at.parity);
+        flags = read_metadata(&shared_.key_tiles[at.stage].flags);
+        if (!(flags & KeyTile::kIsEnd)) widen(shared_.keys[at.stage]);
+        keys.full.arrive_as_warp();
+      }
+      values.landed.wait(at.parity);
+      if (!Shared::Keys::kIsWidened && has_values) {
+        if (read_metadata(&shared_.value_flags[at.stage]) & KeyTile::kIsEnd) return;
+      }
+      if (has_values) widen(shared_.values[at.stage]);
+      values.full.arrive_as_warp();
+      has_values = true;
     }
   }
 
  private:
-  static constexpr int kStages = Shared::kStages;
   static constexpr int kWarpKeys = Shared::kKeys / 4, kSideBySide = kWaveSize / kWarpKeys;
-
-  // In the consumers' order: an item's queries, a tile's keys, then the values of the tile before.
-  AL_DEVICE void convert_all() {
-    uint32_t flags = KeyTile::kIsLast;
-    for (uint32_t tile = 0, items = 0; !(flags & KeyTile::kIsEnd); ++tile) {
-      if constexpr (Shared::kConvertsQueries) {
-        if (flags & KeyTile::kIsLast) convert_queries(items++);
-      }
-      const uint32_t stage = tile % kStages, previous = (tile - 1) % kStages;
-      shared_.keys_barriers[stage].landed.wait(tile / kStages % 2);
-      flags = read_metadata(&shared_.key_tiles[stage].flags);
-      if (!(flags & KeyTile::kIsEnd)) widen(shared_.keys[stage], shared_.keys_barriers[stage]);
-      if (tile == 0) continue;
-      shared_.values_barriers[previous].landed.wait((tile - 1) / kStages % 2);
-      widen(shared_.values[previous], shared_.values_barriers[previous]);
-    }
-  }
 
   // A lane fills its own row of one subtile from 64 bytes, so any 8 lanes cover all banks. Going
   // from left to right, it overwrites only what has been read.
   template <class Tile>
-  AL_DEVICE void widen(Tile& tile, StageBarriers& barriers) const {
+  AL_DEVICE void widen(Tile& tile) const {
     const uint32_t mine =
         tile.address() + SmemTileSw128::offset(warp_ * kWarpKeys + lane_id() % kWarpKeys, 0);
     AL_NO_UNROLL
@@ -62,15 +59,18 @@ class Sm90PrefillConverter {
       AL_UNROLL
       for (int i = 0; i < 4; ++i) chunks[i] = ptx::load_shared(from ^ i * 16);
       if (kSideBySide > 1) sync_wave();
-      AL_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        const auto low = ptx::cvt_f16x2_e4m3x2(chunks[i / 2][i % 2 * 2]);
-        const auto high = ptx::cvt_f16x2_e4m3x2(chunks[i / 2][i % 2 * 2 + 1]);
-        ptx::store_shared(to ^ i * 16, {low[0], low[1], high[0], high[1]});
-      }
+      const auto store = [&](auto to_fp16) {
+        AL_UNROLL
+        for (int i = 0; i < 8; ++i) {
+          const auto [low] = to_fp16(chunks[i / 2][i % 2 * 2]);
+          const auto [high] = to_fp16(chunks[i / 2][i % 2 * 2 + 1]);
+          ptx::store_shared(to ^ i * 16, {low[0], low[1], high[0], high[1]});
+        }
+      };
+      (Policy::kFeatures & kE5M2Rows) && p_.k.dtype == DType::kE5M2 ? store(E5M2ToFp16{})
+                                                                    : store(E4M3ToFp16{});
     }
     ptx::fence_async_proxy();
-    barriers.full.arrive_as_warp();
   }
 
   AL_DEVICE void convert_queries(uint32_t item) const {
@@ -120,6 +120,7 @@ class Sm90PrefillConverter {
     return exponent;
   }
 
+  const AttentionParams& p_;
   Shared& shared_;
   const int warp_ = uniform(wave_id() % 4);
 };

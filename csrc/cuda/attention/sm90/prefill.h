@@ -11,12 +11,11 @@
 // also the one that a causal mask cuts.
 #pragma once
 
-#include <ptx/tanh.h>
-
 #include <numeric>
 
 #include "attention/sm90/converter.h"
 #include "attention/sm90/producer.h"
+#include "attention/sm90/scores.h"
 
 namespace aiter_like {
 
@@ -44,8 +43,10 @@ struct Sm90PrefillOfWidth {
   static constexpr int kEarlySteps = kValueSteps / 2;  // of P V, before Q K
   static constexpr int kFirstTurn = 1;                 // a named barrier
   static constexpr bool kConvertsQueries = Shared::kConvertsQueries;
+  static constexpr bool kIsInvariant = Policy::kFeatures & kInvariant;
 
   using Scores = ptx::Accumulator<kKeys>;
+  using Modifier = Sm90PrefillScores<Policy, Shared>;
   using Softmax = OnlineSoftmax<Layout>;
 
   static RowSource cache_source(const AttentionParams& p, int device, const Strided<3>& cache,
@@ -82,8 +83,8 @@ struct Sm90PrefillOfWidth {
 
   static void launch(const AttentionParams& p, const Stream& stream) {
     constexpr int kStoredBytes = sizeof(typename Shared::Stored);
-    const Params params{p, query_source(p, stream.device, kKeyDim * sizeof(QkElement)),
-                        cache_source(p, stream.device, p.k, kKeyDim * kStoredBytes),
+    const Params params{p, query_source(p, stream.device, p.key_dim * sizeof(QkElement)),
+                        cache_source(p, stream.device, p.k, p.key_dim * kStoredBytes),
                         cache_source(p, stream.device, p.v, p.output.width * kStoredBytes),
                         p.soft_cap > 0 ? 1 / p.soft_cap : 0};
     launch_kernel<Sm90PrefillOfWidth>({p.schedule.shape.blocks()}, params, stream);
@@ -95,54 +96,41 @@ struct Sm90PrefillOfWidth {
         : p_(p), shared_(shared), index_(index) {}
 
     AL_DEVICE void run() {
-      if (!begin_item()) return;
       if (index_ == 1) pass_turn();
-      Scores scores;
-      fence_cp_async();
-      issue_qk(scores);
-      flags_ = read_metadata(&key_tile().flags);
-      ptx::wgmma_wait<0>();
-      modify_and_mask(scores);
-      exact_softmax(scores, true);
-
       while (true) {
         const bool is_new_item = flags_ & KeyTile::kIsLast;
-        if (is_new_item && !begin_item()) break;
+        if (is_new_item) begin_item();
         const bool speculates = !is_new_item && may_speculate();
-        PipelineState<Shared::kStages> previous;
+        Scores scores;
+        BlockMask mask;
         bool is_plain, is_done;
         do {
-          previous = state_;
           state_.advance();
-          shared_.values_barriers[previous.stage].full.wait(previous.parity);
-          fence_cp_async();
+          shared_.values_barriers[state_.stage].full.wait(state_.parity);
+          mask = begin_tile();
           await_turn();
-          issue_pv<0, kEarlySteps>(previous);
+          issue_pv<0, kEarlySteps>();
           issue_qk(scores);
-          issue_pv<kEarlySteps, kValueSteps>(previous);
+          issue_pv<kEarlySteps, kValueSteps>();
           pass_turn();
-          flags_ = read_metadata(&key_tile().flags);
-          is_plain = speculates && !(flags_ & (KeyTile::kNeedsMask | KeyTile::kIsModified));
+          if (!Shared::kHasOptions) read_flags();
+          is_plain = speculates && is_unchanged();
           ptx::wgmma_wait<1>();
           ptx::pin(scores);
-          is_done = is_plain && (release_keys(), speculative_softmax(scores, previous));
+          is_done = is_plain && (release_keys(), speculative_softmax(scores));
         } while (is_done && !(flags_ & KeyTile::kIsLast));
         if (!is_plain) {
-          modify_and_mask(scores);
-          is_done = speculates && speculative_softmax(scores, previous);
+          modify_and_mask(mask, scores);
+          is_done = speculates && speculative_softmax(scores);
         }
         if (is_done) continue;
 
-        wait_for_pv(previous);
-        if (is_new_item) store_results();
+        wait_for_pv();
+        if (is_new_item && items_ > 1) store_results();
+        if (flags_ & KeyTile::kIsEnd) break;
         exact_softmax(scores, is_new_item);
         sync_wave();  // without which ptxas takes the loop to be divergent
       }
-      shared_.values_barriers[state_.stage].full.wait(state_.parity);
-      ptx::fence_async_proxy();
-      issue_pv<0, kValueSteps>(state_);
-      wait_for_pv(state_);
-      store_results();
       if (index_ == 0) await_turn();
     }
 
@@ -177,7 +165,17 @@ struct Sm90PrefillOfWidth {
       return shared_.queries_barriers[query_stage()][query_tile()];
     }
 
-    AL_DEVICE const KeyTile& key_tile() const { return shared_.key_tiles[state_.stage]; }
+    AL_DEVICE void read_flags() { flags_ = read_metadata(&shared_.key_tiles[state_.stage].flags); }
+
+    AL_DEVICE bool is_unchanged() const {
+      return !(flags_ & (KeyTile::kNeedsMask | KeyTile::kIsModified));
+    }
+
+    AL_DEVICE Modifier modifier() const {
+      const uint32_t slot = Shared::kHasOptions ? (items_ - 1) % (Shared::kQueryStages + 1) : 0;
+      return {p_,     shared_,    item(0), shared_.options[slot], shared_.key_tiles[state_.stage],
+              flags_, tile_row(0)};
+    }
 
     AL_DEVICE bool has_cap() const { return p_.inverse_cap > 0; }
 
@@ -189,28 +187,29 @@ struct Sm90PrefillOfWidth {
       return fmaxf(item(0).score_scale * power_of_two(exponent), 0x1p-90f);
     }
 
-    AL_DEVICE bool begin_item() {
+    AL_DEVICE void begin_item() {
       for (int r = 0; r < 2; ++r) softmax_[r].row_max *= scale_log2(r);  // for `store_results`
       const uint32_t lap = items_++ / Shared::kQueryStages;
       query_barriers().full.wait(lap % 2);
-      if (uniform(item(0).tokens) == 0) return false;
       for (int r = 0; r < 2; ++r)
         scale_log2_[r] = (has_cap() ? p_.soft_cap : score_scale(r)) * kLog2E;
-      return true;
     }
 
     AL_DEVICE float scale_log2(int r) const { return scale_log2_[kConvertsQueries ? r : 0]; }
 
-    // Also for the values that have been waited for.
-    AL_DEVICE void fence_cp_async() const {
-      if (!Shared::Keys::kIsWidened && !p_.keys.box_rows) [[unlikely]] {
+    // The fence after cp.async is also for the values that have been waited for.
+    AL_DEVICE BlockMask begin_tile() {
+      const bool must_fence = !Shared::Keys::kIsWidened && !p_.keys.box_rows;
+      if (must_fence || Shared::kHasOptions)
         shared_.keys_barriers[state_.stage].full.wait(state_.parity);
-        ptx::fence_async_proxy();
-      }
+      if (must_fence) ptx::fence_async_proxy();
+      if (!Shared::kHasOptions) return {};
+      read_flags();
+      return is_unchanged() ? BlockMask{} : modifier().prepare();
     }
 
     AL_DEVICE void issue_qk(Scores& scores) const {
-      shared_.keys_barriers[state_.stage].full.wait(state_.parity);
+      if (!Shared::kHasOptions) shared_.keys_barriers[state_.stage].full.wait(state_.parity);
       const Descriptor keys = shared_.keys[state_.stage].descriptor();
       // `uniform` keeps these descriptors from being hoisted into registers.
       const Descriptor queries = shared_.queries[query_stage()][uniform(query_tile())].descriptor();
@@ -224,8 +223,8 @@ struct Sm90PrefillOfWidth {
     }
 
     template <int kBegin, int kEnd>
-    AL_DEVICE void issue_pv(PipelineState<Shared::kStages> at) {
-      Descriptor values = shared_.values[at.stage].descriptor();
+    AL_DEVICE void issue_pv() {
+      Descriptor values = shared_.values[state_.stage].descriptor();
       values.low += first_column() / SmemTileSw128::kColumns * Shared::Values::kSubtileBytes >> 4;
       if constexpr (kBegin == 0) {
         ptx::pin(output_);
@@ -250,56 +249,38 @@ struct Sm90PrefillOfWidth {
       ptx::wgmma_commit();
     }
 
-    AL_DEVICE void wait_for_pv(PipelineState<Shared::kStages> at) {
+    AL_DEVICE void wait_for_pv() {
       ptx::wgmma_wait<0>();
       ptx::pin(output_);
-      if (holds_values_) shared_.values_barriers[at.stage].empty.arrive_as_warp();
+      if (holds_values_) shared_.values_barriers[state_.stage].empty.arrive_as_warp();
       holds_values_ = false;
-    }
-
-    AL_DEVICE void mask(Scores& scores) const {
-      constexpr int kPerBlock = kBlockRows / 4;
-      const CtaTile now = tile(0);
-      const int first = read_metadata(&key_tile().first_key);
-      const Array<typename Mask::Range, 2> ranges{Mask::range(p_, now, tile_row(0)),
-                                                  Mask::range(p_, now, tile_row(1))};
-      AL_UNROLL
-      for (int block = 0; block < Shared::kBlocks; ++block) {
-        if (!(flags_ >> block & 1)) continue;
-        const uint32_t valid = read_metadata(&key_tile().valid[block]);
-        AL_UNROLL
-        for (int r = 0; r < 2; ++r) {
-          const uint32_t visible = valid & ranges[r].bits_from(first + block * kBlockRows);
-          apply_mask<Layout, kPerBlock>(scores[r], visible, block * kPerBlock);
-        }
-      }
-    }
-
-    // Leaves tanh, which `scale_log2_` multiplies by the cap.
-    AL_DEVICE void cap(Scores& scores) const {
-      AL_UNROLL
-      for (int r = 0; r < 2; ++r) {
-        const float inward = score_scale(r) * p_.inverse_cap;
-        AL_UNROLL
-        for (int i = 0; i < kKeys / 4; ++i) scores[r][i] = ptx::tanh(scores[r][i] * inward);
-      }
     }
 
     // And the queries, after their last use.
     AL_DEVICE void release_keys() {
-      shared_.keys_barriers[state_.stage].empty.arrive_as_warp();
+      sync_wave();
+      ptx::mbarrier_arrive(shared_.keys_barriers[state_.stage].empty.address(),
+                           lane_id() < KeyTile::kReaders);
       ptx::mbarrier_arrive(query_barriers().empty.address(), flags_ & KeyTile::kIsLast);
     }
 
-    AL_DEVICE void modify_and_mask(Scores& scores) {
+    AL_DEVICE void modify_and_mask(const BlockMask& mask, Scores& scores) {
       ptx::pin(scores);
-      if (has_cap()) cap(scores);
-      if (flags_ & KeyTile::kNeedsMask) mask(scores);
+      const Modifier tile = modifier();
+      if (flags_ & KeyTile::kIsModified) {
+        tile.apply(
+            mask, [&](int r) { return score_scale(r); },
+            {scale_log2(0) * kLn2, scale_log2(1) * kLn2}, scores);
+      }
+      if (flags_ & KeyTile::kNeedsMask)
+        tile.hide(Shared::kHasOptions ? mask : tile.prepare(), scores);
       release_keys();
     }
 
-    // The bet is lost from the start while a row has seen no key.
+    // The bet is lost from the start while a row has seen no key. A warp's rows win or lose it
+    // together, so their bits would depend on each other.
     AL_DEVICE bool may_speculate() const {
+      if (kIsInvariant && p_.is_invariant) return false;
       const auto fails = [&](int r) {
         return SpeculativeSoftmax<1>{softmax_[r].row_max * scale_log2(r)}.fails();
       };
@@ -308,8 +289,7 @@ struct Sm90PrefillOfWidth {
 
     // Leaves the scores as they are, in case it fails. A step's P may be replaced once its P V is
     // done.
-    AL_DEVICE bool speculative_softmax(const Scores& scores,
-                                       PipelineState<Shared::kStages> previous) {
+    AL_DEVICE bool speculative_softmax(const Scores& scores) {
       Array<SpeculativeSoftmax<kKeys / 4>, 2> rows{
           {{softmax_[0].row_max * scale_log2(0)}, {softmax_[1].row_max * scale_log2(1)}}};
       const auto fails = [&] { return ballot(rows[0].fails() | rows[1].fails()); };
@@ -317,7 +297,7 @@ struct Sm90PrefillOfWidth {
       for (int step = 0; step < kValueSteps; ++step) {
         if (step == kEarlySteps) {
           if (fails()) return false;  // a branch keeps ptxas from waiting any sooner
-          wait_for_pv(previous);
+          wait_for_pv();
         }
         ptx::Accumulator<16> probs;
         AL_UNROLL
@@ -333,7 +313,7 @@ struct Sm90PrefillOfWidth {
     }
 
     AL_DEVICE void exact_softmax(Scores& scores, bool is_new_item) {
-      if (is_new_item) softmax_ = {};
+      if (is_new_item) softmax_ = {}, has_output_ = false;
       const Floats<2> factors{softmax_[0].update(scores[0], scale_log2(0)),
                               softmax_[1].update(scores[1], scale_log2(1))};
       AL_UNROLL
@@ -343,46 +323,74 @@ struct Sm90PrefillOfWidth {
       output_ = {output_[0] * factors[0], output_[1] * factors[1]};
     }
 
-    // Results pass through shared memory, so that 8 lanes store 128 bytes of one row.
-    AL_DEVICE void store_results() {
+    // The first of this warp's rows.
+    static AL_DEVICE int first_row_of(int thread) {
+      return thread / kWaveSize % (4 * Shared::kQueryTiles) * Layout::kRows;
+    }
+
+    AL_DEVICE void fold(Array<SoftmaxResult, 2>& results) {
+      constexpr int kAtOnce = kColumns > 128 ? 16 : kColumns / 4;  // as registers allow
+      auto& rows =
+          reinterpret_cast<Array<Array<Floats<kAtOnce>, kColumns / 4 / kAtOnce>, 2>&>(output_);
+      const int thread = ptx::opaque(threadIdx.x),
+                row = first_row_of(thread) + thread % kWaveSize / 4;
       const CtaTile done = tile(1);
-      const ScaledItem& scales = item(1);
-      const int my_row = tile_row(0) - Layout::row(0) + lane_id() % Layout::kRows;
-      const RowOutput place = done.output(p_, my_row);
-      const bool exists = my_row < done.rows;
-      Floats<2> lse, factors;
+      FoldState state(p_, thread, Shared::kConsumers * kWarpgroup);
       AL_UNROLL
       for (int r = 0; r < 2; ++r) {
-        const auto result = softmax_[r].finish(kLn2, scales.value_scale);
-        lse[r] = result.lse, factors[r] = result.factor;
+        const SoftmaxResult own = results[r];
+        AL_UNROLL
+        for (int i = 0; i < kColumns / 4 / kAtOnce; ++i) {
+          results[r] = fold_segment<X>(p_, done, row + 8 * r, state, rows[r][i], own);
+          sync_wave();
+        }
       }
+    }
+
+    // Results pass through shared memory, so that 8 lanes store 128 bytes of one row.
+    AL_DEVICE void store_results() {
+      Array<SoftmaxResult, 2> results{softmax_[0].finish(kLn2, item(1).value_scale),
+                                      softmax_[1].finish(kLn2, item(1).value_scale)};
+      if constexpr (kIsInvariant) {
+        if (uniform(must_fold(p_, item(1)))) {
+          fold(results);
+          if (uniform(item(1).is_continued)) return;
+        }
+      }
+      const int thread = ptx::opaque(threadIdx.x), lane = thread % kWaveSize,
+                first_row = first_row_of(thread);
+      const CtaTile done = tile(1);
+      const int my_row = first_row + lane % Layout::kRows;
+      const RowOutput place = done.output(p_, my_row);
+      const bool exists = my_row < done.rows;
+      const Floats<2> lse{results[0].lse, results[1].lse};
+      Floats<2> factors{results[0].factor, results[1].factor};
       if (ballot(place.lse || place.sink)) {
-        const Floats<2> pair = shuffle(lse, lane_id() % 8 * 4);
-        const float mine = lane_id() & 8 ? pair[1] : pair[0];
-        if (exists && place.lse && lane_id() < Layout::kRows && first_column() == 0)
-          *place.lse = mine;
+        const Floats<2> pair = shuffle(lse, lane % 8 * 4);
+        const float mine = lane & 8 ? pair[1] : pair[0];
+        if (exists && place.lse && lane < Layout::kRows && first_column() == 0)
+          *place.lse = mine == -kInfinity && done.partial < 0 ? p_.output.empty_lse : mine;
         const float share = exists ? share_beside_sink(place.sink, 0, mine) : 0;
-        factors =
-            factors * Floats<2>{shuffle(share, Layout::row(0)), shuffle(share, Layout::row(1))};
+        factors = factors * Floats<2>{shuffle(share, lane / 4), shuffle(share, lane / 4 + 8)};
       }
       output_ = {output_[0] * factors[0], output_[1] * factors[1]};
-      const SmemTileSw128& subtile = shared_.results[index_];
-      const int chunk = lane_id() % 8,
-                rows_left = done.rows - my_row + lane_id() % 16 - lane_id() / 8;
+      const char* const staged = shared_.staging[thread / kWaveSize].bytes;
+      const int chunk = lane % 8, rows_left = done.rows - first_row - lane / 8;
       const int columns_left = p_.output.width - first_column() - chunk * 8;
       const bool is_fp8 = Format::has_fp8_output(p_, done);
       Array<char*, 4> to;
       AL_UNROLL
       for (int i = 0; i < 4; ++i) {
-        to[i] = shuffle(static_cast<char*>(place.values), i * 4 + lane_id() / 8) +
+        to[i] = shuffle(static_cast<char*>(place.values), i * 4 + lane / 8) +
                 (first_column() + chunk * 8) * (is_fp8 ? 1 : 2);
       }
       AL_UNROLL
       for (int column = 0; column < kColumns; column += SmemTileSw128::kColumns) {
         AL_UNROLL
         for (int step = 0; step < 4 && column + step * 16 < kColumns; ++step) {
-          ptx::stmatrix(ptx::shared_address(&subtile) + SmemTileSw128::ldmatrix_offset(step),
-                        to_operand<X>(output_, column / 16 + step));
+          ptx::stmatrix(
+              ptx::shared_address(staged) + SmemTileSw128::offset(lane % 16, step * 2 + lane / 16),
+              to_operand<X>(output_, column / 16 + step));
         }
         sync_wave();
         constexpr int kAtOnce = kPieceColumns < kColumns ? 1 : 4;  // as registers allow
@@ -391,9 +399,9 @@ struct Sm90PrefillOfWidth {
           Array<Packed<X, 8>, kAtOnce> runs;
           AL_UNROLL
           for (int i = 0; i < kAtOnce; ++i) {
-            const int row = wave_id() % 4 * Layout::kRows + (first + i) * 4 + lane_id() / 8;
-            runs[i] = load<8>(
-                reinterpret_cast<const X*>(subtile.bytes + SmemTileSw128::offset(row, chunk)));
+            const int row = (first + i) * 4 + lane / 8;
+            runs[i] =
+                load<8>(reinterpret_cast<const X*>(staged + SmemTileSw128::offset(row, chunk)));
           }
           sync_wave();
           AL_UNROLL
@@ -401,27 +409,28 @@ struct Sm90PrefillOfWidth {
             if ((first + i) * 4 >= rows_left || column >= columns_left) continue;
             if (is_fp8) {
               store(reinterpret_cast<fp8*>(to[first + i]) + column,
-                    quantize_output(p_.output, widen(runs[i]), kNativeE4M3));
+                    quantize_output(
+                        p_.output, widen(runs[i]),
+                        Policy::kFeatures & kE5M2Rows ? p_.output.out.dtype : kNativeE4M3));
             } else {
               store(reinterpret_cast<X*>(to[first + i]) + column, runs[i]);
             }
           }
         }
       }
-      has_output_ = false;
     }
 
     const Params& p_;
     Shared& shared_;
     const int index_;
     uint32_t items_ = 0;
-    uint32_t flags_;           // of the latest KeyTile
-    bool has_output_ = false;  // else the next product overwrites `output_`
+    uint32_t flags_ = KeyTile::kIsLast;  // of the latest KeyTile
+    bool has_output_ = false;            // else the next product overwrites `output_`
     bool holds_values_ = false;
     Floats<2> scale_log2_{1, 1};  // the second is only for converted queries
-    PipelineState<Shared::kStages> state_;
+    PipelineState<Shared::kStages> state_{Shared::kStages - 1, 1};  // just before the first
     Array<Softmax, 2> softmax_;
-    Array<Array<uint32_t, 4>, kValueSteps> probs_;
+    Array<Array<uint32_t, 4>, kValueSteps> probs_{};
     ptx::Accumulator<kColumns> output_{};
   };
 
@@ -438,7 +447,7 @@ struct Sm90PrefillOfWidth {
       Sm90PrefillProducer<Policy, Shared>(p, shared).run();
     } else if (Shared::kHasFp8 && role > Shared::kConsumers) {
       ptx::release_registers<kConverterRegisters>();
-      if constexpr (Shared::kHasFp8) Sm90PrefillConverter(shared).run();
+      if constexpr (Shared::kHasFp8) Sm90PrefillConverter<Policy, Shared>(p, shared).run();
     } else {
       ptx::claim_registers<kConsumerRegisters>();
       Consumer(p, shared, role).run();
@@ -448,5 +457,17 @@ struct Sm90PrefillOfWidth {
 
 template <class Policy>
 using Sm90Prefill = Sm90PrefillOfWidth<Policy, AL_KEY_DIM, AL_VALUE_DIM>;
+
+// Heads of 72 to 96, which vision towers have, get a width of their own within the module for 128.
+template <class Policy>
+struct Sm90PrefillOr96 {
+  static void launch(const AttentionParams& p, const Stream& stream) {
+    if constexpr (AL_KEY_DIM == 128) {
+      if (std::max(p.key_dim, p.output.width) <= 96)
+        return Sm90PrefillOfWidth<Policy, 96, 96>::launch(p, stream);
+    }
+    Sm90Prefill<Policy>::launch(p, stream);
+  }
+};
 
 }  // namespace aiter_like

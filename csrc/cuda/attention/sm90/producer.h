@@ -11,6 +11,7 @@
 #pragma once
 
 #include "attention/sm90/shared.h"
+#include "kernels/attention/common/segments.h"
 #include "kernels/attention/common/tile_scheduler.h"
 
 namespace aiter_like {
@@ -40,6 +41,7 @@ class Sm90PrefillProducer {
   using LocatedTile = typename Shared::LocatedTile;
   using Queries = typename Shared::Queries;
   static constexpr int kKeys = Shared::kKeys, kBlocks = Shared::kBlocks;
+  static constexpr bool kIsInvariant = Policy::kFeatures & kInvariant;
 
   // A ring's producer starts a lap early, which finds every stage free.
   template <int kStages>
@@ -47,19 +49,42 @@ class Sm90PrefillProducer {
     return {.parity = 1};
   }
 
-  // A block whose first item is empty has no others.
+  // A block whose first item is empty has no others. To the other warps, each of an item's
+  // segments is an item.
   AL_DEVICE void schedule() {
     auto at = first_lap<Shared::kQueryStages>();
     PipelineState<Shared::kItems> slot;
+    int resume_at = -1;
     for (int next = blockIdx.x, count = 0;; ++count, slot.advance(), at.advance()) {
-      if (lane_id() == 0) shared_.items[slot.stage] = find_item(next);
+      if (lane_id() == 0) {
+        ScaledItem item = resume_at < 0 ? find_item(next) : shared_.whole_item;
+        if (kIsInvariant) {
+          shared_.whole_item = item;
+          item = segment_at(p_, item, resume_at < 0 ? item.key_begin : resume_at);
+        }
+        shared_.items[slot.stage] = item;
+      }
       shared_.item_found.arrive_as_warp();
       const CtaTile tile = CtaTile::of(p_, shared_.items[slot.stage], 1);
+      const bool is_end = uniform(tile.tokens) == 0;
+      if constexpr (Shared::kHasOptions) {
+        if (!is_end) find_options(tile, shared_.options[count % (Shared::kQueryStages + 1)]);
+      }
       AL_NO_UNROLL
       for (int i = 0; i < Shared::kQueryTiles; ++i) load_queries(tile, i, at);
-      if (uniform(tile.tokens) == 0) return;
+      if (is_end) return;
       if (next != kDynamic) next = uniform(tile.next);
+      if (kIsInvariant) resume_at = tile.is_continued ? tile.key_end : -1;
       shared_.item_wanted.wait(count % 2);
+    }
+  }
+
+  AL_DEVICE void find_options(const CtaTile& tile, typename Shared::ItemOptions& options) const {
+    AL_NO_UNROLL
+    for (int row = lane_id(); row < Shared::kQueryTiles * Queries::kRows; row += kWaveSize) {
+      options[row] = {Mask::range(p_, tile, row),
+                      Mask::has_list(p_) ? Mask::words(p_, tile, row) : nullptr,
+                      ScoreMod::has_bias(p_) ? ScoreMod::bias_row(p_, tile, row) : nullptr};
     }
   }
 
@@ -133,15 +158,23 @@ class Sm90PrefillProducer {
       const auto unmasked = Mask::common_range(p_, tile, 0, tile.rows - 1);
       const int tiles = uniform(max(ceil_div(tile.key_end - tile.key_begin, kKeys), 1));
       for (int left = tiles; left > 0; --left, at.advance()) {
-        const int first = tile.key_begin + (left - 1) * kKeys;
+        const int point = tile.key_begin + (left - 1) * kKeys, block = lane_id() % kBlocks;
+        const KeyRun run = Mask::run(p_, tile, point + block * kBlockRows);
+        const auto key_of = [&](int row) {
+          return Mask::kIsCustom ? shuffle(run.first, row / kBlockRows) + row % kBlockRows
+                                 : point + row;
+        };
         LocatedTile& located = shared_.located[at.stage];
-        KeyTile keys = find_places(source, first, located, at);
-        keys.flags = ballot(lane_id() < kBlocks &&
-                            !unmasked.holds_all(first + lane_id() * kBlockRows, kBlockRows)) |
-                     keys.flags | (ScoreMod::is_active(p_) ? KeyTile::kIsModified : 0) |
-                     (left == 1 ? KeyTile::kIsLast : 0) |
-                     (left == min(tiles, kTilesToFindItem) ? KeyTile::kWantsItem : 0);
-        if (lane_id() == 0) static_cast<KeyTile&>(located) = keys, located.kv_head = tile.kv_head();
+        const uint32_t valid = find_places(source, key_of, located, at);
+        const bool needs_mask =
+            ~valid || run.is_partial || !unmasked.holds_all(run.first, kBlockRows);
+        const uint32_t flags = ballot(lane_id() < kBlocks && needs_mask) |
+                               (ScoreMod::is_active(p_) ? KeyTile::kIsModified : 0) |
+                               (left == 1 ? KeyTile::kIsLast : 0) |
+                               (left == min(tiles, kTilesToFindItem) ? KeyTile::kWantsItem : 0);
+        if (lane_id() < kBlocks) located.blocks[block] = {run.first, valid};
+        if (lane_id() == 0)
+          located.flags = flags, located.at = point, located.kv_head = tile.kv_head();
         ptx::mbarrier_arrive(shared_.located_barriers[at.stage].full.address());
       }
     }
@@ -151,50 +184,58 @@ class Sm90PrefillProducer {
   }
 
   // If the first and last key of each box exist, all do, and one lookup for each lane is enough.
-  AL_DEVICE KeyTile find_places(const Keys& source, int first, LocatedTile& located,
-                                PipelineState<Shared::kLocatedTiles> at) const {
+  // Returns a bit for each key that exists in this lane's block.
+  AL_DEVICE uint32_t find_places(const Keys& source, auto key_of, LocatedTile& located,
+                                 PipelineState<Shared::kLocatedTiles> at) const {
     const Barrier& empty = shared_.located_barriers[at.stage].empty;
-    KeyTile keys{0, first, {~0u, ~0u, ~0u, ~0u}};
+    uint32_t valid = ~0u;
     if (const int box_rows = p_.keys.box_rows) {
       const int row = min((lane_id() + 1) / 2 * box_rows - lane_id() % 2, kKeys - 1);
-      const RowIndex place = Keys::place(p_, first + row, source.look_up(p_, first + row));
+      const int key = key_of(row);
+      const RowIndex place = Keys::place(p_, key, source.look_up(p_, key));
       if (!ballot(!place)) {
         empty.wait(at.parity);
         if (row % 2 == 0) located.places[row] = place;
-        return keys;
+        return valid;
       }
     }
     Array<PendingIndex, kBlocks> entries;
     AL_UNROLL
     for (int i = 0; i < kBlocks; ++i)
-      entries[i] = source.look_up(p_, first + i * kBlockRows + lane_id());
+      entries[i] = source.look_up(p_, key_of(i * kBlockRows + lane_id()));
     empty.wait(at.parity);
     AL_UNROLL
     for (int i = 0; i < kBlocks; ++i) {
       const int row = i * kBlockRows + lane_id();
-      const RowIndex place = located.places[row] = Keys::place(p_, first + row, entries[i]);
-      keys.valid[i] = ballot(bool(place));
-      keys.flags |= uint32_t{keys.valid[i] != ~0u} << i;
+      const RowIndex place = located.places[row] = Keys::place(p_, key_of(row), entries[i]);
+      const uint32_t exists = ballot(bool(place));
+      if (lane_id() % kBlocks == i) valid = exists;
     }
-    return keys;
+    return valid;
   }
 
+  // A stage has a tile's keys, and the values of the tile before. So the first has no values, and
+  // the last no keys.
   template <bool kIsKeys, class Tile>
   AL_DEVICE void load(Tile* tiles, TileBarriers* all_barriers, const Strided<3>& cache,
                       const RowSource& source) {
     PipelineState<Shared::kLocatedTiles> from;
-    for (auto at = first_lap<Shared::kStages>();; at.advance(), from.advance()) {
-      TileBarriers& barriers = all_barriers[at.stage];
-      Barrier& landed = Tile::kIsWidened ? barriers.landed : barriers.full;
+    auto at = first_lap<Shared::kStages>();
+    const auto landed_at = [&](int stage) -> Barrier& {
+      return Tile::kIsWidened ? all_barriers[stage].landed : all_barriers[stage].full;
+    };
+    if (!kIsKeys) landed_at(0).arrive_as_warp(), at.advance();
+    for (;; at.advance(), from.advance()) {
+      Barrier& landed = landed_at(at.stage);
       const LocatedTile& located = shared_.located[from.stage];
       shared_.located_barriers[from.stage].full.wait(from.parity);
       const KeyTile keys = located;
       const bool is_end = uniform(keys.flags & KeyTile::kIsEnd);
-      if (is_end && !Tile::kIsWidened) return;
-      const uint32_t valid = located.valid[lane_id() % kBlocks];
+      if (is_end && !kIsKeys && !Shared::kHasFp8Queries) return;
+      const uint32_t valid = located.blocks[lane_id() % kBlocks].valid;
       const uint32_t gathered =
           ballot(lane_id() < kBlocks && (!source.box_rows || (valid && ~valid)));
-      barriers.empty.wait(at.parity);
+      all_barriers[at.stage].empty.wait(at.parity);
       if (kIsKeys && lane_id() == 0) shared_.key_tiles[at.stage] = keys;
       if (Shared::kHasFp8Queries && !kIsKeys && lane_id() == 0)
         shared_.value_flags[at.stage] = keys.flags;
@@ -259,8 +300,7 @@ class Sm90PrefillProducer {
     for (int row = 0; row < kBlockRows; row += kAtOnce)
       from[row / kAtOnce] = shuffle(address, my_row + row) + part * 16;
     const uint32_t corner = tile.landing(first) + SmemTileSw128::offset(my_row, part);
-    AL_UNROLL
-    for (int subtile = 0; subtile < Tile::kLoadedSubtiles; ++subtile) {
+    const auto copy = [&](int subtile) {
       const uint32_t exists = subtile * kLanesPerRow + part < source.chunks ? valid : 0;
       AL_UNROLL
       for (int row = 0; row < kBlockRows; row += kAtOnce) {
@@ -268,6 +308,12 @@ class Sm90PrefillProducer {
             (corner ^ row % 8 * 16) + row * Tile::kRowBytes + subtile * Tile::kSubtileBytes,
             from[row / kAtOnce] + subtile * Tile::kRowBytes, exists >> row & 1);
       }
+    };
+    constexpr int kUnrolled = Tile::kLoadedSubtiles > 4 ? 2 : Tile::kLoadedSubtiles;
+    AL_NO_UNROLL
+    for (int subtile = 0; subtile < Tile::kLoadedSubtiles; subtile += kUnrolled) {
+      AL_UNROLL
+      for (int i = 0; i < kUnrolled; ++i) copy(subtile + i);
     }
   }
 

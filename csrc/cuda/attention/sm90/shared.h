@@ -63,12 +63,19 @@ struct alignas(8) KeyTile {
     kIsEnd = 1 << 7,       // there is no tile
   };
 
+  struct Block {
+    int first_key;
+    uint32_t valid;  // a bit for each key that exists
+  };
+
+  static constexpr int kReaders = 4;  // of a consumer's warp: a lane for each block
+
   uint32_t flags;
-  int first_key;
-  uint32_t valid[4];  // a bit for each key that exists
+  int at;  // within the item's range
+  Block blocks[kReaders];
 };
 
-// Only the lane that releases a stage reads its metadata, which racecheck can follow.
+// Only lanes that release a stage read its metadata, which racecheck can follow.
 AL_DEVICE uint32_t read_metadata(const void* word) {
   return uniform(lane_id() == 0 ? *static_cast<const int*>(word) : 0);
 }
@@ -101,7 +108,10 @@ struct Sm90PrefillShared {
 
   // A consumer has registers for 256 columns. With more, the two share their rows.
   static constexpr int kConsumers = 2, kQueryTiles = kValueWidth > 256 ? 1 : kConsumers;
-  static constexpr int kKeys = kValueWidth > 256 ? 32 : kValueWidth > 128 ? 64 : 128;
+  // Masks and biases that come as tensors take shared memory from queries and keys.
+  static constexpr bool kHasOptions = Policy::kFeatures & (kCustomMask | kBias);
+  static constexpr int kWidest = kHasOptions ? kKeyWidth : kValueWidth;
+  static constexpr int kKeys = kWidest > 256 ? 32 : kWidest > 128 ? 64 : 128;
   static constexpr int kBlocks = kKeys / kBlockRows;
   using Queries = OperandTile<SmemTileSw128::kRows, kKeyWidth, QkElement, QkElement>;
   using Keys = OperandTile<kKeys, kKeyWidth, Stored, QkElement>;
@@ -113,9 +123,23 @@ struct Sm90PrefillShared {
     RowIndex places[kKeys];
   };
 
-  static constexpr int kQueryStages = sizeof(Queries) > 16384 ? 1 : 2;
-  static constexpr int kSpareBytes = kMaxSharedBytes - kConsumers * sizeof(SmemTileSw128) -
-                                     kQueryStages * kQueryTiles * sizeof(Queries);
+  struct RowOptions {
+    typename Policy::Mask::Range range;
+    const uint32_t* words;
+    const char* bias;
+  };
+
+  // A consumer's warp has this for its results on their way out, and a bias on its way in.
+  static constexpr int kBiasPitch = kBlockRows + 8;  // elements
+  struct alignas(128) Staging {
+    char bytes[16 * (kHasOptions ? std::max(kBlocks, 2) * kBiasPitch * 2 : 128)];
+  };
+
+  static constexpr int kQueryStages = sizeof(Queries) > (kHasOptions ? 8192 : 16384) ? 1 : 2;
+  using ItemOptions = RowOptions[kHasOptions ? kQueryTiles * Queries::kRows : 1];
+  static constexpr int kSpareBytes = kMaxSharedBytes - 4 * kConsumers * sizeof(Staging) -
+                                     kQueryStages * kQueryTiles * sizeof(Queries) -
+                                     kHasOptions * (kQueryStages + 1) * sizeof(ItemOptions);
   static constexpr int kStageBytes = sizeof(Keys) + sizeof(Values);
   static constexpr int kStages = std::min((kSpareBytes - 3072) / kStageBytes, 4);
   static constexpr int kLocatedTiles = kSpareBytes - kStages * kStageBytes >= 8192 ? 4 : 2;
@@ -125,8 +149,9 @@ struct Sm90PrefillShared {
   Queries queries[kQueryStages][kQueryTiles];
   Keys keys[kStages];
   Values values[kStages];
-  SmemTileSw128 results[kConsumers];
-  ScaledItem items[kItems];
+  Staging staging[4 * kConsumers];
+  ItemOptions options[kHasOptions ? kQueryStages + 1 : 1];
+  ScaledItem items[kItems], whole_item;  // of which the latest may be a segment
   LocatedTile located[kLocatedTiles];
   KeyTile key_tiles[kStages];
   uint32_t value_flags[kStages];
@@ -152,7 +177,7 @@ struct Sm90PrefillShared {
            kConsumers / kQueryTiles * kWarpgroup);
     }
     if (i < kStages) {
-      init(keys_barriers[i], Keys::kIsWidened, 4 * kConsumers);
+      init(keys_barriers[i], Keys::kIsWidened, 4 * kConsumers * KeyTile::kReaders);
       init(values_barriers[i], Values::kIsWidened, 4 * kConsumers);
     }
     ptx::fence_async_proxy();

@@ -48,6 +48,11 @@ AL_DEVICE Array<uint32_t, 4> ldmatrix_transposed(uint32_t row) {
 // Transposes a word as 2 x 2 bytes.
 AL_DEVICE uint32_t swap_middle_bytes(uint32_t word) { return __byte_perm(word, 0, 0x3120); }
 
+// Makes each byte the upper one of 16 bits.
+AL_DEVICE Array<uint32_t, 2> spread_bytes(uint32_t word) {
+  return {__byte_perm(word, 0, 0x1404), __byte_perm(word, 0, 0x3424)};
+}
+
 // c += a b, for a 16 x k and b k x 8. `upper` is two values of row lane / 4; `lower`, 8 rows on.
 #define AL_MMA(X, terms, type)                                                                \
   AL_DEVICE void mma(X, float* upper, float* lower, const Array<uint32_t, 4>& a, uint32_t b0, \

@@ -83,6 +83,7 @@ struct PendingCopy {
   uint32_t to;
   const void* from;
   int commits_since;
+  int bytes = 16;
 };
 
 inline std::vector<PendingCopy>& pending_copies() {
@@ -107,7 +108,8 @@ void wait_for_copies() {
   std::erase_if(pending_copies(), [](const PendingCopy& copy) {
     static constexpr char kZeros[16] = {};
     if (copy.commits_since <= kPending) return false;
-    std::memcpy(sim::here.shared + copy.to, copy.from ? copy.from : kZeros, 16);
+    std::memcpy(sim::here.shared + copy.to, kZeros, 16);
+    if (copy.from) std::memcpy(sim::here.shared + copy.to, copy.from, copy.bytes);
     return true;
   });
 }

@@ -96,6 +96,10 @@ void mma(X, float* upper, float* lower, const Array<uint32_t, 4>& a, uint32_t b0
   });
 }
 
+inline Array<uint32_t, 2> spread_bytes(uint32_t word) {
+  return {(word & 0xFF) << 8 | (word & 0xFF00) << 16, (word >> 8 & 0xFF00) | (word & 0xFF000000)};
+}
+
 inline uint32_t swap_middle_bytes(uint32_t word) {
   return (word & 0xFF0000FF) | (word >> 8 & 0xFF00) | (word << 8 & 0xFF0000);
 }

@@ -10,6 +10,13 @@ inline void copy_4_async(uint32_t to, const void* from) {
   std::memcpy(sim::here.shared + to, from, 4);
 }
 
+inline void copy_up_to_16_async(uint32_t to, const void* from, int bytes) {
+  copy_16_async(to, from, bytes > 0);
+  pending_copies().back().bytes = bytes;
+}
+
+inline uint32_t opaque(uint32_t value) { return value; }
+
 inline void prefetch_run_to_l2(const void* from, uint32_t bytes) {
   if ((bytes | reinterpret_cast<uintptr_t>(from)) % 16) sim::fail("a bulk prefetch is misaligned");
 }

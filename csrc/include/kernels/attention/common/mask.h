@@ -79,16 +79,15 @@ struct Mask {
     return p.lists.words + tile.list + (1 + p.lists.row(token, head)) * p.lists.pitch(tile.keys);
   }
 
-  // For the run that lies `at` a point, a bit for each key from `first_key` on that neither a list
-  // nor a tree hides from the row.
-  static AL_DEVICE uint32_t bits(const auto& p, const CtaTile& tile, int row, int at,
-                                 int first_key) {
+  // Of a row's `words`, that of the run which lies `at` a point of the item's range.
+  static AL_DEVICE uint32_t word(const auto& p, const uint32_t* words, int at, int first_key) {
+    return words[uint32_t(p.lists.is_sparse ? at : first_key) / kRunKeys];
+  }
+
+  // A bit for each key from `first_key` on that a tree does not hide from the row.
+  static AL_DEVICE uint32_t tree_bits(const auto& p, const CtaTile& tile, int row, int first_key) {
     uint32_t visible = ~0u;
     if constexpr (kIsCustom) {
-      if (has_list(p) && at < tile.key_end) {
-        const uint32_t index = p.lists.is_sparse ? at : first_key;
-        visible = words(p, tile, row)[index / kRunKeys] >> index % kRunKeys;
-      }
       const int column = first_key - (tile.keys - tile.tokens);
       if (has_tree(p, tile) && column > -kRunKeys) {
         const int token = tile.first_token + tile.query(p, min(row, tile.rows - 1)).token;
@@ -98,6 +97,18 @@ struct Mask {
       }
     }
     return visible;
+  }
+
+  // For the run that lies `at` a point, a bit for each key from `first_key` on that neither a list
+  // nor a tree hides from the row.
+  static AL_DEVICE uint32_t bits(const auto& p, const CtaTile& tile, int row, int at,
+                                 int first_key) {
+    uint32_t visible = ~0u;
+    if constexpr (kIsCustom) {
+      if (has_list(p) && at < tile.key_end)
+        visible = word(p, words(p, tile, row), at, first_key) >> uint32_t(at) % kRunKeys;
+    }
+    return visible & tree_bits(p, tile, row, first_key);
   }
 };
 
