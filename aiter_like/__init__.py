@@ -20,6 +20,7 @@ from aiter_like.ops.attention.plan import AttentionPlan, plan_attention
 from aiter_like.ops.attention.profiler import profile_attention
 from aiter_like.ops.attention.shared_prefix import SharedPrefixes, shared_prefix_attention
 from aiter_like.ops.attention.sparse import ExtraKeys, sparse_mla_attention
+from aiter_like.ops.deltanet import causal_conv1d, gated_delta_rule, gated_rmsnorm
 from aiter_like.ops.kv_cache.formats import MLACacheViews, split_kv_cache, split_mla_cache
 from aiter_like.ops.kv_cache.fused_mla import (
     fused_qk_norm_rope_group_quant_concat_and_cache_mla,
@@ -133,6 +134,7 @@ __all__ = [
     "apply_rope_with_cos_sin_cache",
     "apply_rope_with_cos_sin_cache_inplace",
     "apply_rope_with_tables",
+    "causal_conv1d",
     "chain_speculative_sampling",
     "compile_ops",
     "concat_and_cache_mla",
@@ -149,6 +151,8 @@ __all__ = [
     "fused_qk_norm_rope_group_quant",
     "fused_qk_norm_rope_group_quant_concat_and_cache_mla",
     "fused_qk_rope_concat_and_cache_mla",
+    "gated_delta_rule",
+    "gated_rmsnorm",
     "gather_mla_cache",
     "gelu_and_mul",
     "gelu_tanh_and_mul",

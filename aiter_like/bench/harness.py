@@ -22,7 +22,7 @@ _REST_SECONDS = 0.1
 _FREED_BYTES_PER_SECOND = 3e10
 _DISTRIBUTIONS = {  # whose versions a report gives, and the peers in each
     "flashinfer": ("flashinfer-python", {"flashinfer"}),
-    "vllm": ("vllm", {"FA3", "FlashMLA", "DeepGEMM", "vLLM", "vLLM Triton", "vLLM DeepGEMM"}),
+    "vllm": ("vllm", {"FA3", "FlashMLA", "DeepGEMM", "FLA", "FlashKDA", "vLLM"}),
 }
 
 
@@ -166,7 +166,7 @@ def empty_report() -> dict[str, Any]:
 
 def with_rows(report: dict[str, Any], results: list[Result]) -> dict[str, Any]:
     """Does not touch the GPU, which a failed row may have left unusable."""
-    timed = {name for result in results for name in result.peers_us}
+    timed = {name.split()[0] for result in results for name in result.peers_us}
     versions = {
         shown: importlib.metadata.version(distribution)
         for shown, (distribution, peers) in _DISTRIBUTIONS.items()
