@@ -1,5 +1,7 @@
 """The four-bit formats and the GQA caches that hold their own scales, against a torch encoder."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -17,7 +19,7 @@ from aiter_like.testing import MARKER, assert_rounded_alike, assert_same_bits, f
 from aiter_like.testing.cache.cases import fused_arguments, run_and_check_fused
 from aiter_like.testing.paged.cases import page_table, run_and_check, slot_arguments
 from aiter_like.testing.paged.reference import page_table_places, slot_places
-from aiter_like.testing.quantize import reference
+from aiter_like.testing.quantize import accuracy, reference
 from aiter_like.testing.quantize.cases import flashmla_arguments, indexer_arguments, kv_arguments
 from aiter_like.testing.reference import raw
 from op_tests.awkward import (
@@ -331,6 +333,10 @@ def test_a_bad_nvfp4_scale_writes_nothing(device):
 )
 def test_a_bad_argument_for_a_gqa_cache_is_refused(device, layout, name, spoil, error, message):
     assert_refused(quantize_and_cache_kv, kv_arguments(device, layout), name, spoil, error, message)
+
+
+def test_the_manual_gives_the_measured_accuracy():
+    assert accuracy.table() in (Path(__file__).parents[2] / "docs/ops/cache-formats.md").read_text()
 
 
 def context(device, cache):
