@@ -1,5 +1,6 @@
 """The norms, RoPE and the cache writers under torch.compile and in graphs."""
 
+import re
 from functools import partial
 
 import pytest
@@ -8,10 +9,13 @@ import torch
 import aiter_like
 from aiter_like.compat.aiter.ops import fused_qk_norm_rope_cache_quant, quant, rmsnorm
 from aiter_like.testing import assert_same_bits
+from aiter_like.testing.cache.cases import fused_arguments
+from aiter_like.testing.formats import FP4
 from aiter_like.testing.paged import cases as paged
 from aiter_like.testing.paged.cases import map_tensors, tensors_of
 from aiter_like.testing.quantize import cases as quantize
 from aiter_like.testing.reference import raw
+from aiter_like.testing.rope import norm_rope
 from op_tests.awkward import BF16, OCP, cloned
 
 
@@ -34,11 +38,29 @@ def named(names, **more):
             "cos_sin_cache": normal(5, 64).float(),
             "scale": torch.ones(5, 1, device=device),
         }
+        every |= {"k_nope": normal(5, 2, 48), "k_pe": normal(5, 16)}
+        every |= {name: normal(5, 16) for name in ("cos", "sin")}
+        if "query:heads" in names:
+            every["query"] = every["q"]
         if "out:fp8" in names:
             every["out"] = every["out"].to(OCP)
-        return {name: every[name] for name in names.replace(":fp8", "").split()} | more
+        return {name: every[name] for name in re.sub(r":\w+", "", names).split()} | more
 
     return make
+
+
+def dense(make):
+    """Each tensor with memory of its own."""
+    return lambda device: cloned(make(device))
+
+
+def context(device):
+    a = quantize.flashmla_arguments(device, "flashmla_v32_fp4", tokens=32, page_size=16)
+    aiter_like.quantize_and_cache_mla(**a)
+    table, ends = (torch.tensor(x, device=device) for x in ([[2, 0]], [0, 20]))
+    out = torch.zeros(20, 576, dtype=BF16, device=device)
+    named = {name: a[name] for name in ("kv_cache", "layout")}
+    return named | {"block_table": table, "cu_seq_lens": ends, "out": out}
 
 
 def without_buffers(device):
@@ -81,6 +103,16 @@ OURS = {
     "cp_gather_indexer_k_quant_cache": quantize.gather_arguments,
     "fused_qk_norm_rope_group_quant": partial(quantize.v4_arguments, q_dtype=OCP),
     "fused_kv_norm_rope_group_quant": partial(quantize.v4_arguments, heads=None),
+    "layernorm_quant": named("out:fp8 input gemma beta", scale=0.5),
+    "apply_rope_with_tables": named("positions query:heads cos sin", key=None),
+    "concat_mla_k": named("k k_nope k_pe"),
+    "fused_qk_norm_rope_and_cache": dense(norm_rope.gqa_arguments),
+    "fused_mla_norm_rope_and_cache": dense(norm_rope.mla_arguments),
+    "quantize_and_cache_kv": dense(partial(quantize.kv_arguments, layout="nvfp4")),
+    "fused_qk_norm_rope_group_quant_concat_and_cache_mla": partial(
+        fused_arguments, cache_dtype=FP4, q_dtype=FP4, group_size=32
+    ),
+    "gather_mla_cache": context,
 }
 AITERS = [
     (rmsnorm.add_rmsnorm, named("out input residual_in residual_out weight", epsilon=0.1)),
@@ -104,7 +136,7 @@ def assert_alike(arguments, results, expected_arguments, expected_results):
 
 def without_nan(x):
     """A trace may copy a tensor, and NaN has many forms."""
-    return raw(x).masked_fill(x.float().isnan(), 0).view(x.dtype)
+    return x if x.dtype == FP4 else raw(x).masked_fill(x.float().isnan(), 0).view(x.dtype)
 
 
 @every_op

@@ -11,7 +11,7 @@ from aiter_like.testing.paged.cases import (
     rope_concat_arguments,
     run_and_check,
 )
-from aiter_like.testing.rope import reference
+from aiter_like.testing.rope import norm_rope, reference
 from aiter_like.testing.selftest import Checks
 
 
@@ -29,6 +29,8 @@ def _append(device: torch.device, name: str, make: Callable[..., Arguments]) -> 
 
 def checks(device: torch.device) -> Checks:
     yield "apply_rope_pos_ids", partial(_rotate, device)
+    gqa = partial(norm_rope.gqa_arguments, device)
+    yield "fused_qk_norm_rope_and_cache", lambda: norm_rope.run_and_check_gqa(gqa())
     for name, make in (
         ("rope_quantize_fp8_append_paged_kv_cache", rope_append_arguments),
         ("fused_qk_rope_concat_and_cache_mla", rope_concat_arguments),
