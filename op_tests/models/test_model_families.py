@@ -11,6 +11,7 @@ import huggingface_hub
 import pytest
 import tiny_models
 import torch
+from transformers.masking_utils import create_sliding_window_causal_mask
 
 import aiter_like
 import aiter_like.compat.transformers
@@ -25,10 +26,13 @@ SAMPLE = {
     "aimv2": None,
     "bart": None,
     "bert": None,
+    "deepseek_v32": None,
     "gpt_oss": None,
     "llama": None,
+    "minimax_m3_vl_text": None,
     "modernbert": None,
     "paligemma": None,
+    "t5": None,
     "vit": None,
     "bloom": "BloomModel computes attention itself",
     "roformer": "RoFormerModel computes attention itself",
@@ -36,8 +40,6 @@ SAMPLE = {
     "pegasus_x": "PegasusXModel does not take SDPA's masks",
     "deepseek_v4": "DeepseekV4Model does not take SDPA's masks",
     "splinter": "SplinterModel does not take SDPA's masks",
-    "minimax_m3_vl_text": "block_indices is not supported",
-    "t5": "position_bias is not supported",
 }
 EVERYTHING = os.environ.get("AITER_LIKE_TEST_ALL_ARCHS") or best_device().type == "cuda"
 
@@ -58,7 +60,8 @@ def calls(monkeypatch):
 
 def refusal(family):
     """The message, or None if the family is right. Skips one that does not run tiny on eager."""
-    failures = []
+    # These take every mask for a bool one, so their eager attention inverts its own.
+    failures, theirs = [], "sdpa" if re.fullmatch(r"nemotron\w*_asr\w*", family) else "eager"
     for is_narrowed in (True, False):
         try:
             found = tiny_models.results(tiny_models.build(family, "aiter_like", is_narrowed))
@@ -67,16 +70,16 @@ def refusal(family):
                 return str(error)
             found = error
         try:
-            expected = tiny_models.results(tiny_models.build(family, "eager", is_narrowed))
+            expected = tiny_models.results(tiny_models.build(family, theirs, is_narrowed))
         except Exception as error:
             failures.append(f"{error!r:.90}")
             continue
         if isinstance(found, Exception):
             raise found
-        for ours, theirs in zip(found, expected, strict=True):
-            assert torch.equal(ours.isfinite(), finite := theirs.isfinite())
-            assert torch.equal(ours[finite], theirs[finite]) or (
-                relative_error(ours[finite], theirs[finite]) < 1e-3
+        for ours, wanted in zip(found, expected, strict=True):
+            assert torch.equal(ours.isfinite(), finite := wanted.isfinite())
+            assert torch.equal(ours[finite], wanted[finite]) or (
+                relative_error(ours[finite], wanted[finite]) < 1e-3
             )
         return None
     reason = f"{family} cannot be built tiny: {failures[0]}"
@@ -93,11 +96,26 @@ def test_known_families(family, calls):
         assert re.search(SAMPLE[family], message)
 
 
-def test_a_decoder_without_padding_needs_no_mask(calls):
-    """Which would put it on the slow path."""
-    tiny_models.results(tiny_models.build("llama", "aiter_like"))
-    assert (calls[0]["causal"], calls[0]["mask"]) == (True, None)
-    assert calls[-1]["mask"] is not None
+@pytest.mark.parametrize(
+    ("family", "windows"),
+    [("llama", {(-1, -1)}), ("mistral", {(3, -1)}), ("modernbert", {(-1, -1), (2, 2)})],
+)
+def test_padding_and_windows_need_no_dense_mask(calls, family, windows):
+    with torch.inference_mode():
+        tiny_models.results(tiny_models.build(family, "aiter_like"))
+    assert (calls[0]["causal"], calls[0]["mask"]) == (family != "modernbert", None)
+    assert {(call["window_left"], call["window_right"]) for call in calls} >= windows
+    assert {call["mask"].shape[1:3] for call in calls if call["mask"] is not None} == {(1, 1)}
+
+
+def test_a_mask_that_was_written_is_read_whole(calls):
+    model, ids = tiny_models.build("mistral", "aiter_like"), torch.arange(3, 9)[None]
+    with torch.inference_mode():
+        mask = create_sliding_window_causal_mask(model.config, model.embed_tokens(ids), None, None)
+        mask[..., 0] = True
+        results = [model(ids, attention_mask=each).last_hidden_state for each in (mask, None)]
+    assert torch.equal(calls[0]["mask"], mask)
+    assert relative_error(*results) > 0.01
 
 
 OTHERS = (

@@ -6,6 +6,7 @@ import sys
 from functools import partial
 
 import pytest
+import tiny_models
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -239,6 +240,7 @@ MLA = {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 64, "first_k
         ),
         ("gpt_oss", {"sliding_window": 6, "num_local_experts": 1, "num_experts_per_tok": 1}),
         ("deepseek_v3", MLA),
+        ("phi3", {"head_dim": 96, "sliding_window": 6}),
         ("bert", {"is_decoder": True, "hidden_size": 256}),
     ],
 )
@@ -248,6 +250,35 @@ def test_the_back_end_matches_eager_attention(device, kind, options, padding):
     mask[1, padding] = 0
     models = on_our_attention(model), model, cast_weights(model, torch.float32)
     assert_as_close_as_bf16(*(m(ids, attention_mask=mask).logits[mask.bool()] for m in models))
+
+
+def cut_down(family, device):
+    """On our attention, and on eager attention in bf16 and in fp32."""
+    ours, eager = (tiny_models.build(family, name).to(device) for name in ("aiter_like", "eager"))
+    eager = cast_weights(eager, torch.bfloat16)
+    return cast_weights(ours, torch.bfloat16), eager, cast_weights(eager, torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "family", ["gemma4_text", "modernbert", "siglip_vision_model", "t5", "minimax_m3_vl_text"]
+)
+def test_other_families_match_eager_attention(device, family):
+    """Heads of 512, a window both ways, heads of 72, a position bias, and blocks of keys."""
+    found = (
+        torch.cat([x.flatten().float() for x in tiny_models.results(model)])
+        for model in cut_down(family, device)
+    )
+    assert_as_close_as_bf16(*found)
+
+
+@pytest.mark.parametrize("heads", [1, 4])
+def test_the_back_end_takes_an_additive_mask(device, heads):
+    model, ids = tiny(device), torch.randint(200, (2, 21), device=device)
+    mask = torch.randn(2, heads, 21, 21, device=device).bfloat16()
+    mask[..., 3:9] = torch.finfo(mask.dtype).min
+    models = on_our_attention(model), model, cast_weights(model, torch.float32)
+    assert_as_close_as_bf16(*(m(ids, attention_mask=mask.to(m.dtype)).logits for m in models))
 
 
 @pytest.mark.parametrize("padded", [0, 4])
@@ -276,9 +307,9 @@ def test_the_back_end_refuses_what_it_cannot_do(device):
     ids = torch.ones(1, 3, dtype=torch.int64, device=device)
     with pytest.raises(NotImplementedError, match="output_attentions is not supported"):
         model(ids, output_attentions=True)
-    with pytest.raises(ValueError, match="attention_mask must be bool"):
-        model(ids, attention_mask=torch.zeros(1, 1, 3, 3, device=device))
-    with pytest.raises(ValueError, match=r"must be bool .*keys=3\], got torch.bool \[1, 1, 3, 4\]"):
+    with pytest.raises(TypeError, match="attention_mask must be additive or a bool mask"):
+        model(ids, attention_mask=ids.new_ones(1, 1, 3, 3))
+    with pytest.raises(ValueError, match=r"must have shape .*keys=3\], .* got \[1, 1, 3, 4\]"):
         model(ids, attention_mask=torch.ones(1, 1, 3, 4, dtype=torch.bool, device=device))
     with pytest.raises(NotImplementedError, match="LlamaAttention: key_blocks is not supported"):
         model(ids, key_blocks=ids)

@@ -18,8 +18,8 @@ LIMITS = {
     r".*vocab_size.*": VOCABULARY,
     r".*(intermediate_size|ffn_dim|ffn_hidden_size|mlp_dim|_lora_rank).*|d_ff|d_inner|n_inner": 32,
     r"(moe_|num_|n_)+(local_|routed_|zero_)?experts|zero_expert_num": 4,
-    r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts": 2,
-    r"n_group|topk_group|first_k_dense_replace|index_topk_blocks": 1,
+    r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts|index_topk_blocks": 2,
+    r"n_group|topk_group|first_k_dense_replace": 1,
     r"sliding_window(_size)?|attention_chunk_size|local_attention|index_topk|index_block_size": 4,
     r"num_kv_shared_layers": 0,
     r"(mamba_)?chunk_size|mamba_d_state|linear_num_\w+_heads|index_n_heads": 8,
@@ -42,6 +42,7 @@ SETTINGS = {
     "glm4v_text": {"partial_rotary_factor": 0.5},
     "glm4v_moe_text": {"head_dim": 128},
     "gemma3n_text": TWO | {"intermediate_size": 32, "activation_sparsity_pattern": [0.0, 0.0]},
+    "siglip_vision_model": {"hidden_size": 144, "num_attention_heads": 2, "image_size": 48},
     "falcon_h1": {"mamba_d_ssm": 16},
 }
 
@@ -81,6 +82,8 @@ def _shrink(config, is_narrowed):
         new |= {n: 1 + (x >= heads) for n, x in named(r".*(key_value|kv)_heads").items()}
         new |= {n: max(x * 2 // heads, 1) for n, x in named(r"mamba_(n|num)_heads").items()}
         new |= dict.fromkeys(named(r"(mamba_)?n_groups"), 1)
+        if "index_block_size" in numbers and "num_key_value_heads" in new:
+            new["index_n_heads"] = new["num_key_value_heads"]
     for name, layers in named(LAYERS).items():
         lists = {n: x for n, x in old.items() if isinstance(x, list) and len(x) == layers > 3}
         kinds = [str(kind) for kind in zip(*lists.values(), strict=True)]
@@ -147,14 +150,21 @@ def results(model):
     """Of a plain batch, of one with hidden tokens, and of a decoding step after each."""
     torch.manual_seed(1)
     inputs, found = _inputs(model), []
+    inputs = {
+        name: x.to(model.device, model.dtype if x.is_floating_point() else None)
+        for name, x in inputs.items()
+    }
     masks = [{}]
     if "input_ids" in inputs and "attention_mask" in inspect.signature(model.forward).parameters:
-        masks = [{"attention_mask": mask} for mask in torch.ones(2, 2, TOKENS + 1).long()]
+        ones = torch.ones(2, 2, TOKENS + 1, dtype=torch.int64, device=model.device)
+        masks = [{"attention_mask": mask} for mask in ones]
         # Padding at an end would leave rows with no keys, or change nothing.
         masks[1]["attention_mask"][1, 5:7] = 0
     for mask in masks:
         output = model(**inputs, **{name: x[:, :-1] for name, x in mask.items()})
-        found += _floats(output)
+        for x in _floats(output):
+            is_text = mask and x.shape[:2] == (2, TOKENS)  # whose padding may come out as anything
+            found.append(x[mask["attention_mask"][:, :-1].bool()] if is_text else x)
         cache = getattr(output, "past_key_values", None)
         if cache is not None and inputs.keys() == {"input_ids"}:
             found += _floats(model(inputs["input_ids"][:, :1], past_key_values=cache, **mask))
