@@ -92,7 +92,7 @@ class GqaImpl(AttentionImpl):
         self.batch_invariant = envs.VLLM_BATCH_INVARIANT
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        load_modules("paged", attention=(act_dtype, self.head_size))
+        load_modules("paged", attention=(act_dtype, self.head_size, self.head_size))
 
     def fused_output_quant_supported(self, quant_key: QuantKey) -> bool:
         return self.is_fp8 and quant_key == kFp8StaticTensorSym

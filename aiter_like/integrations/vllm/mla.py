@@ -138,7 +138,8 @@ class MlaImpl(MLACommonImpl):
         self.batch_invariant = envs.VLLM_BATCH_INVARIANT
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        load_modules("mla", "paged", "cache", "merge", attention=(act_dtype, self.qk_head_dim))
+        prefill = act_dtype, self.qk_head_dim, self.v_head_dim
+        load_modules("mla", "paged", "cache", "merge", attention=prefill)
 
     def do_kv_cache_update(
         self, kv_c_normed: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor,

@@ -19,10 +19,10 @@ CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
 
 
 @cache
-def load_modules(*families: str, attention: tuple[torch.dtype, int] | None = None) -> None:
+def load_modules(*families: str, attention: tuple[torch.dtype, int, int] | None = None) -> None:
     """Builds them side by side, so that no request waits for a compiler.
 
-    attention: the dtype and head size of a variant of that family.
+    attention: the dtype, head_dim and value_dim of a variant of that family.
     """
     target = target_for(torch.empty(0, device=current_platform.device_type).device)
     recipes = [Recipe(family, target) for family in families]
