@@ -18,6 +18,7 @@ _PLUGIN = "aiter_like.integrations.vllm"
 BACKENDS = {
     NAME: f"{_PLUGIN}.gqa.GqaBackend",
     f"{NAME}_MLA": f"{_PLUGIN}.mla.MlaBackend",
+    f"{NAME}_MLA_SPARSE": f"{_PLUGIN}.sparse.SparseMlaBackend",
 }
 
 

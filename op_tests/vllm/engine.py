@@ -3,11 +3,11 @@
 import contextlib
 import tempfile
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import transformers
 import vllm
-from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 from vllm.model_executor.models import registry
 
 registry._run_in_subprocess = lambda inspect_model: inspect_model()  # saves 15 s a model
@@ -52,11 +52,12 @@ def engine(config, kind=transformers.AutoModelForCausalLM, **settings):
     with tempfile.TemporaryDirectory() as folder:
         seeded_model(config, kind).save_pretrained(folder)
         reference = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-        try:
-            yield vllm.LLM(folder, **SETTINGS | settings), reference
-        finally:
-            destroy_model_parallel()
-            destroy_distributed_environment()
+        with mock.patch("gc.collect"):  # vLLM's collections would take most of a test's time
+            llm = vllm.LLM(folder, **SETTINGS | settings)
+            try:
+                yield llm, reference
+            finally:
+                llm.llm_engine.engine_core.shutdown()
 
 
 def generate(llm, prompts, tokens=4):
@@ -71,11 +72,11 @@ def random_tokens(count):
 
 
 class Comparison(NamedTuple):
-    error: float  # the largest, among the 20 best log-probabilities of each token
+    error: float  # by default the largest, among the 20 best log-probabilities of each token
     cached_tokens: list[int]  # each request's prefix hit
 
 
-def compare(llm, reference, tokens=4):
+def compare(llm, reference, tokens=4, quantile=1.0):
     """Two batches: one that mixes chunked prefill with decode, then one that hits its prefixes."""
     torch.manual_seed(1)
     shared = random_tokens(70)
@@ -92,4 +93,4 @@ def compare(llm, reference, tokens=4):
         for row, best in zip(expected, output.logprobs, strict=True):
             errors += [abs(row[token] - found.logprob) for token, found in best.items()]
         cached.append(request.num_cached_tokens)
-    return Comparison(torch.tensor(errors).max().item(), cached)
+    return Comparison(torch.tensor(errors).quantile(quantile).item(), cached)

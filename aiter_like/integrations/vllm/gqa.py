@@ -1,7 +1,8 @@
 """vLLM's back end for multi-head and grouped-query attention."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -23,7 +24,8 @@ from vllm.v1.attention.backend import (
 
 import aiter_like
 from aiter_like.integrations.vllm import NAME
-from aiter_like.integrations.vllm.step import CACHE_DTYPES, Plans, load_modules, raise_faults
+from aiter_like.integrations.vllm.step import CACHE_DTYPES, OncePerStep, load_modules, raise_faults
+from aiter_like.ops.kv_cache.norm_rope import fused_qk_norm_rope_and_cache
 
 
 @dataclass
@@ -37,11 +39,12 @@ class GqaMetadata:
     seq_lens: Tensor
     block_table: Tensor
     slot_mapping: Tensor
-    causal: bool
-    plans: Plans = field(default_factory=Plans)
+    causal: bool | Tensor
+    once: OncePerStep = field(default_factory=OncePerStep)
 
 
 class GqaMetadataBuilder(AttentionMetadataBuilder):
+    metadata_cls = GqaMetadata
     _cudagraph_support = AttentionCGSupport.ALWAYS
     supports_draft_decode_metadata_update = True
 
@@ -57,13 +60,13 @@ class GqaMetadataBuilder(AttentionMetadataBuilder):
     ) -> GqaMetadata:  # fmt: skip
         raise_faults()
         m = common_attn_metadata
-        return GqaMetadata(
+        return self.metadata_cls(
             m.num_actual_tokens, m.max_query_len, m.max_seq_len, m.query_start_loc, m.seq_lens,
             m.block_table_tensor, m.slot_mapping, m.causal,
         )  # fmt: skip
 
     def update_draft_decode_metadata(self, metadata: GqaMetadata) -> None:
-        metadata.plans.clear()
+        metadata.once.clear()
 
 
 class GqaImpl(AttentionImpl):
@@ -74,8 +77,6 @@ class GqaImpl(AttentionImpl):
         attn_type: str = AttentionType.DECODER, kv_sharing_target_layer_name: str | None = None,
         sinks: Tensor | None = None,
     ) -> None:  # fmt: skip
-        if alibi_slopes is not None and attn_type != AttentionType.DECODER:
-            raise ValueError(f"{NAME}: ALiBi needs decoder attention, got {attn_type}")
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.head_size, self.scale = head_size, float(scale)
         self.alibi_slopes = (
@@ -87,20 +88,24 @@ class GqaImpl(AttentionImpl):
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         self.is_fp8 = self.has_cache and kv_cache_dtype.startswith("fp8")
-        self.cache_dtype = "fp8" if self.is_fp8 else "auto"  # as our writers spell it
-        self.supports_quant_query_input = self.is_fp8 and current_platform.supports_fp8()
+        self.cache_dtype = kv_cache_dtype if self.is_fp8 else "auto"  # as our writers spell it
+        self.is_e4m3 = self.cache_dtype in ("fp8", "fp8_e4m3")
+        self.supports_quant_query_input = self.is_e4m3 and current_platform.supports_fp8()
         self.batch_invariant = envs.VLLM_BATCH_INVARIANT
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        load_modules("paged", attention=(act_dtype, self.head_size, self.head_size))
+        # fp8 queries are planned in the bf16 module.
+        for dtype in {act_dtype, torch.bfloat16 if self.is_e4m3 else act_dtype}:
+            load_modules("paged", "rope", attention=(dtype, self.head_size, self.head_size))
 
     def fused_output_quant_supported(self, quant_key: QuantKey) -> bool:
-        return self.is_fp8 and quant_key == kFp8StaticTensorSym
+        return self.is_e4m3 and quant_key == kFp8StaticTensorSym
 
     def keys_and_values(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
         """vLLM's cache is [pages, kv_heads, page_size, K then V], and holds fp8 as bytes."""
         if self.is_fp8:
-            kv_cache = kv_cache.view(current_platform.fp8_dtype())
+            fp8 = current_platform.fp8_dtype() if self.is_e4m3 else torch.float8_e5m2
+            kv_cache = kv_cache.view(fp8)
         return kv_cache.transpose(1, 2).chunk(2, -1)
 
     def do_kv_cache_update(
@@ -112,6 +117,71 @@ class GqaImpl(AttentionImpl):
                 key, value, *self.keys_and_values(kv_cache), slot_mapping,
                 self.cache_dtype, layer._k_scale, layer._v_scale,
             )  # fmt: skip
+
+    def rotate_and_cache(
+        self, layer: AttentionLayer, qkv: Sequence[Tensor], positions: Tensor,
+        cos_sin_cache: Tensor, kv_cache: Tensor, slot_mapping: Tensor | None, **options: Any,
+    ) -> Tensor:  # fmt: skip
+        """QK-norm, RoPE and the cache write in one launch. With no slots, nothing is cached."""
+        q, k, v = (x.view(len(x), -1, self.head_size) for x in qkv)
+        if slot_mapping is None:
+            cached: Any = None, None, None, None
+        else:
+            cached = v, *self.keys_and_values(kv_cache), slot_mapping
+            options.update(
+                kv_cache_dtype=self.cache_dtype, k_scale=layer._k_scale, v_scale=layer._v_scale
+            )
+        for name in ("q_out", "k_out", "q_out_fp8"):
+            if (out := options.get(name)) is not None:
+                options[name] = out.view(len(out), -1, self.head_size)
+        return fused_qk_norm_rope_and_cache(q, k, *cached, positions, cos_sin_cache, **options)
+
+    def split(self, qkv: Tensor) -> Sequence[Tensor]:
+        heads = self.num_heads, self.num_kv_heads, self.num_kv_heads
+        return qkv.view(len(qkv), -1, self.head_size).split_with_sizes(heads, 1)
+
+    # The hooks of vLLM's own fusion passes, which it runs on ROCm.
+
+    def _can_fuse(self) -> bool:
+        return self.has_cache
+
+    fused_rope_kvcache_supported = fused_v_norm_kvcache_supported = _can_fuse
+    fused_qk_norm_rope_kvcache_supported = fused_qk_norm_mrope_kvcache_supported = _can_fuse
+
+    def do_rope_and_kv_cache_update(
+        self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, positions: Tensor,
+        cos_sin_cache: Tensor, is_neox: bool, kv_cache: Tensor, layer_slot_mapping: Tensor,
+        query_out: Tensor | None = None, key_out: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        self.rotate_and_cache(
+            layer, (query, key, value), positions, cos_sin_cache, kv_cache, layer_slot_mapping,
+            is_neox=is_neox, q_out=query if query_out is None else query_out,
+            k_out=key if key_out is None else key_out,
+        )  # fmt: skip
+
+    def do_qk_norm_rope_kvcache_update(
+        self, layer: AttentionLayer, qkv: Tensor, q_out: Tensor, k_out: Tensor, positions: Tensor,
+        q_weight: Tensor, k_weight: Tensor, rms_norm_eps: float, cos_sin_cache: Tensor,
+        is_neox: bool, kv_cache: Tensor, layer_slot_mapping: Tensor,
+        q_out_fp8: Tensor | None = None, q_scale: Tensor | None = None, v_norm: bool = False,
+    ) -> None:  # fmt: skip
+        self.rotate_and_cache(
+            layer, self.split(qkv), positions, cos_sin_cache, kv_cache, layer_slot_mapping,
+            q_weight=q_weight, k_weight=k_weight, eps=rms_norm_eps, v_norm=v_norm, is_neox=is_neox,
+            q_out=q_out, k_out=k_out, q_out_fp8=q_out_fp8, q_scale=q_scale,
+        )  # fmt: skip
+
+    def do_qk_norm_mrope_kvcache_update(
+        self, layer: AttentionLayer, qkv: Tensor, q_out: Tensor, positions: Tensor,
+        q_weight: Tensor, k_weight: Tensor, rms_norm_eps: float, cos_sin_cache: Tensor,
+        is_neox: bool, mrope_section: tuple[int, int, int], is_interleaved: bool, rotary_dim: int,
+        kv_cache: Tensor, layer_slot_mapping: Tensor,
+    ) -> None:  # fmt: skip
+        self.rotate_and_cache(
+            layer, self.split(qkv), positions, cos_sin_cache, kv_cache, layer_slot_mapping,
+            q_weight=q_weight, k_weight=k_weight, eps=rms_norm_eps, is_neox=is_neox,
+            mrope_section=mrope_section, mrope_interleaved=is_interleaved, q_out=q_out,
+        )  # fmt: skip
 
     def forward(
         self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, kv_cache: Tensor,
@@ -129,18 +199,19 @@ class GqaImpl(AttentionImpl):
             "window_right": -1 if m.causal is True else self.window,
             "batch_invariant": self.batch_invariant,
         }
-        plan = m.plans.get(
+        plan = m.once.get(
             self,
             (self.num_heads, self.num_kv_heads, self.head_size, self.window, query.dtype),
             lambda: aiter_like.plan_attention(
                 m.seq_lens if self.has_cache else starts.diff(), num_tokens=tokens,
                 num_heads=self.num_heads, num_kv_heads=self.num_kv_heads, head_dim=self.head_size,
-                dtype=query.dtype, **shared,
+                dtype=query.dtype, max_query_len=m.max_query_len, **shared,
             ),
         )  # fmt: skip
         shared.update(
             sm_scale=self.scale, logits_soft_cap=self.logits_soft_cap, sinks=self.sinks,
             alibi_slopes=self.alibi_slopes, plan=plan, out=output[:tokens], out_scale=output_scale,
+            symmetric_alibi=self.alibi_slopes is not None and m.causal is not True,
         )  # fmt: skip
         if self.is_fp8:
             shared.update(k_scale=layer._k_scale, v_scale=layer._v_scale)
@@ -160,7 +231,7 @@ class GqaImpl(AttentionImpl):
 
 class GqaBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
-    supported_kv_cache_dtypes = CACHE_DTYPES
+    supported_kv_cache_dtypes: ClassVar[list[str]] = [*CACHE_DTYPES, "fp8_e5m2"]
 
     @staticmethod
     def get_name() -> str:
@@ -180,8 +251,15 @@ class GqaBackend(AttentionBackend):
         return [MultipleOf(16)]
 
     @classmethod
-    def get_supported_head_sizes(cls) -> list[int]:
-        return [64, 128, 256]
+    def supports_head_size(cls, head_size: int) -> bool:
+        return head_size % 8 == 0 and head_size <= 512
+
+    @classmethod
+    def supports_combination(
+        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: object
+    ) -> str | None:
+        is_refused = head_size % 16 and (kv_cache_dtype or "").startswith("fp8")
+        return "an fp8 cache needs a head size that is a multiple of 16" if is_refused else None
 
     @classmethod
     def supports_compute_capability(cls, capability: DeviceCapability) -> bool:
@@ -192,4 +270,4 @@ class GqaBackend(AttentionBackend):
         return True
 
     supports_attn_type = supports_non_causal = supports_sliding_window = _supported
-    supports_sink = supports_batch_invariance = _supported
+    supports_sink = supports_batch_invariance = supports_per_head_quant_scales = _supported

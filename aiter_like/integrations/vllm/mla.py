@@ -26,8 +26,7 @@ from vllm.v1.attention.backends.mla.prefill.base import MLADimensions, MLAPrefil
 
 import aiter_like
 from aiter_like.integrations.vllm import NAME
-from aiter_like.integrations.vllm.step import CACHE_DTYPES, Plans, load_modules, raise_faults
-from aiter_like.ops.attention.variants import VALUE_DIMS
+from aiter_like.integrations.vllm.step import CACHE_DTYPES, OncePerStep, load_modules, raise_faults
 from aiter_like.ops.kv_cache.gather import gather_mla_cache
 from aiter_like.ops.kv_cache.paged import concat_mla_k
 
@@ -42,7 +41,8 @@ class MlaPrefill(MLAPrefillBackend):
     @classmethod
     def supports_mla_dimensions(cls, mla_dimensions: MLADimensions) -> bool:
         d = mla_dimensions
-        return VALUE_DIMS.get(d.qk_nope_head_dim + d.qk_rope_head_dim) == d.v_head_dim
+        widths = d.qk_nope_head_dim + d.qk_rope_head_dim, d.v_head_dim
+        return all(width % 8 == 0 and width <= 512 for width in widths)
 
     def supports_out(self) -> bool:
         return True
@@ -54,16 +54,17 @@ class MlaPrefill(MLAPrefillBackend):
     def attend(self, chunk: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> Any:
         """The output and lse over a chunk of the context or, with none, over the new tokens."""
         if chunk is None:
-            index = None
-            qo_indptr = kv_indptr = self._prefill_metadata.query_start_loc
+            index, queries = None, self._prefill_metadata
+            kv_indptr = queries.query_start_loc
         else:
-            index, qo_indptr, kv_indptr = chunk.index, chunk.query_start_loc, chunk.cu_seq_lens
-        shared = {"qo_indptr": qo_indptr, "causal": chunk is None}
+            index, queries, kv_indptr = chunk.index, chunk, chunk.cu_seq_lens
+        shared = {"qo_indptr": queries.query_start_loc, "causal": chunk is None}
         if index not in self._plans:
             tokens, heads, head_dim = q.shape
             self._plans[index] = aiter_like.plan_attention(
                 kv_indptr.diff(), num_tokens=tokens, num_heads=heads, num_kv_heads=heads,
-                head_dim=head_dim, dtype=q.dtype, **shared,
+                head_dim=head_dim, value_dim=v.shape[2], dtype=q.dtype,
+                max_query_len=queries.max_query_len, **shared,
             )  # fmt: skip
         return aiter_like.ragged_attention(
             q, k, v, kv_indptr=kv_indptr, sm_scale=self.scale, plan=self._plans[index], out=out,
@@ -87,7 +88,7 @@ class MlaPrefill(MLAPrefillBackend):
 @dataclass
 class MlaDecodeMetadata(MLACommonDecodeMetadata):
     qo_indptr: Tensor | None
-    plans: Plans = field(default_factory=Plans)
+    once: OncePerStep = field(default_factory=OncePerStep)
 
 
 class MlaMetadataBuilder(MLACommonMetadataBuilder):
@@ -124,7 +125,7 @@ class MlaMetadataBuilder(MLACommonMetadataBuilder):
         return MlaDecodeMetadata(block_table_tensor, seq_lens_device, None, qo_indptr)
 
     def update_draft_decode_metadata(self, metadata: MLACommonMetadata) -> None:
-        metadata.decode.plans.clear()
+        metadata.decode.once.clear()
 
 
 class MlaImpl(MLACommonImpl):
@@ -139,7 +140,7 @@ class MlaImpl(MLACommonImpl):
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         prefill = act_dtype, self.qk_head_dim, self.v_head_dim
-        load_modules("mla", "paged", "cache", "merge", attention=prefill)
+        load_modules("mla", "paged", "rope", "cache", "merge", attention=prefill)
 
     def do_kv_cache_update(
         self, kv_c_normed: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor,
@@ -175,7 +176,7 @@ class MlaImpl(MLACommonImpl):
             "causal": attn_metadata.causal,
             "batch_invariant": self.batch_invariant,
         }
-        plan = m.plans.get(
+        plan = m.once.get(
             self, heads,
             lambda: aiter_like.plan_attention(
                 m.seq_lens, num_tokens=tokens, num_heads=heads, **shared

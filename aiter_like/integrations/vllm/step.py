@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Hashable
 from functools import cache
+from typing import Any, TypeVar
 
 import torch
 from vllm.platforms import current_platform
 
-from aiter_like import AttentionPlan, _env
+from aiter_like import _env
 from aiter_like.jit import faults
 from aiter_like.jit.build import build_all
 from aiter_like.jit.catalog import find_built
@@ -15,6 +16,7 @@ from aiter_like.jit.recipe import Recipe
 from aiter_like.jit.target import target_for
 from aiter_like.ops.attention.variants import DEFINES, checked_variant
 
+T = TypeVar("T")
 CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
 
 
@@ -40,14 +42,17 @@ def raise_faults() -> None:
     faults.raise_before("vLLM's next step")
 
 
-class Plans:
-    """One step's schedules. The first layer to need one makes it, so a graph captures that too."""
+class OncePerStep:
+    """What a step's layers share, such as a schedule.
+
+    The first layer to need a thing makes it, so a captured graph makes it again in each replay.
+    """
 
     def __init__(self) -> None:
-        self._made: dict[Hashable, tuple[object, AttentionPlan]] = {}
+        self._made: dict[Hashable, tuple[object, Any]] = {}
 
-    def get(self, layer: object, key: Hashable, make: Callable[[], AttentionPlan]) -> AttentionPlan:
-        """The maker's own return begins another pass over the model, as after a warm-up."""
+    def get(self, layer: object, key: Hashable, make: Callable[[], T]) -> T:
+        """When its maker comes again, another pass over the model has begun, as after a warm-up."""
         if key not in self._made or self._made[key][0] is layer:
             self._made[key] = layer, make()
         return self._made[key][1]

@@ -45,6 +45,8 @@ class SimulatedPlatform(CpuPlatform):
         vllm_config.parallel_config.worker_cls = "vllm.v1.worker.cpu_worker.CPUWorker"
         vllm_config.scheduler_config.async_scheduling = False
         vllm_config.kernel_config.enable_jit_warmup = False
-        vllm_config.compilation_config.cudagraph_capture_sizes = []
-        vllm_config.compilation_config.custom_ops = ["none"]
+        compilation = vllm_config.compilation_config
+        compilation.cudagraph_capture_sizes, compilation.compile_sizes = [], []
+        compilation.custom_ops = ["none"]
+        compilation.pass_config.fuse_norm_quant = compilation.pass_config.fuse_act_quant = False
         runner_ops.install()
