@@ -29,8 +29,8 @@ AL_OP(sparse_mla_attention, const TensorView& q_nope, const OptionalTensor& q_pe
       const OptionalTensor& extra_kpe_cache, const OptionalTensor& extra_slots,
       const OptionalTensor& extra_slot_lens, const OptionalTensor& extra_ckv_scale,
       const OptionalTensor& extra_kpe_scale, const OptionalTensor& q_scale,
-      const OptionalTensor& sinks, double sm_scale, bool value_includes_pe, bool batch_invariant,
-      bool skips_bad_slots, const OptionalTensor& plan, const TensorView& out,
+      const OptionalTensor& sinks, double sm_scale, bool value_includes_pe, double empty_lse,
+      bool batch_invariant, bool skips_bad_slots, const OptionalTensor& plan, const TensorView& out,
       const OptionalTensor& lse, const OptionalTensor& max_logits) {
   const QueryDims q = checked_query_dims(call, q_nope, q_pe, out, sm_scale, value_includes_pe);
   const SourceTensors queries{q_nope, q_pe, q_scale, q_scale, "q_scale", "q_scale"};
@@ -69,12 +69,15 @@ AL_OP(sparse_mla_attention, const TensorView& q_nope, const OptionalTensor& q_pe
   // An invariant plan cuts by length, but a list's padding, which counts here, may follow the
   // batch.
   const OptionalTensor& usable_plan = batch_invariant ? OptionalTensor{} : plan;
-  const PlanParams planning = BumpAllocator::lay_out(call, usable_plan, [&](BumpAllocator& memory) {
-    return allocate_plan(memory, p.requests, shape, batch_invariant);
+  AttentionOutput output = checked_output(out, lse, sinks, q.tokens, q.heads, q.value);
+  output.empty_lse = empty_lse;
+  const Launches launches = Launches::of(call, usable_plan, output, [&](BumpAllocator& memory) {
+    return Plans{{allocate_plan(memory, p.requests, shape, batch_invariant)}};
   });
-  p.schedule = planning.schedule;
-  p.output = checked_output(call, out, lse, sinks, planning, q.tokens, q.heads, q.value);
+  const PlanParams& planning = launches.plans.each[0];
+  p.schedule = planning.schedule, p.output = launches.outputs[0];
   p.features = mla_features(p) | kSlotList;
+  defer_single_scales(p, extra_ckv_cache.has_value());
   const ScaleTensors scales =
       single_scales(call, {&q_scale, &ckv_scale, &kpe_scale, &extra_ckv_scale, &extra_kpe_scale});
   if (out.numel() > 0) plan_attend_and_merge(call, planning, usable_plan, p, scales);

@@ -1,5 +1,5 @@
 // These are beside the instances that sparse MLA has too.
-// AL_INSTANCES(sm90): 6 7 8 16 17 18
+// AL_INSTANCES(sm90): 6 7 8 9 16 17 18 19
 #include "mla/select.h"
 
 namespace aiter_like {

@@ -7,12 +7,18 @@ import torch
 
 from aiter_like.compat import flash_mla
 from aiter_like.compat.aiter import mla as aiter_mla
+from aiter_like.compat.flash_mla import flash_mla_interface
 from aiter_like.compat.flashinfer.mla import BatchMLAPagedAttentionWrapper
 from aiter_like.testing import relative_error
-from aiter_like.testing.mla.cases import assert_attention_matches, expected_mla, mla_arguments
+from aiter_like.testing.mla.cases import (
+    assert_attention_matches,
+    expected_mla,
+    mla_arguments,
+    mla_score_error,
+)
 from aiter_like.testing.reference import raw
 from aiter_like.testing.sparse.cases import (
-    FLASHMLA_LAYOUTS,
+    PACKED_LAYOUTS,
     as_extra,
     expected_sparse,
     pack,
@@ -179,10 +185,69 @@ def test_flash_mla_dense_without_queries(device):
     assert (out.shape, lse.shape) == ((1, 0, 16, 512), (1, 16, 0))
 
 
-@pytest.mark.parametrize("layout", FLASHMLA_LAYOUTS)
-def test_flash_mla_sparse_decode(device, layout):
-    a, second = (sparse_arguments(device, 4, n, **FLASHMLA_LAYOUTS[layout]) for n in (20, 70))
-    caches = [pack(each, layout).view(torch.uint8) for each in (a, second)]
+@pytest.mark.parametrize("scales", [(0.02, 0.05), (None, None)])
+def test_flash_mla_dense_fp8(device, scales):
+    a = mla_arguments(device, [70, 0], [2, 2], page_size=64, cache_scaling=STATIC, q_scaling=STATIC)
+    descale = [scale and torch.tensor([scale], device=device) for scale in scales]
+    q_scale, k_scale = (scale or 1.0 for scale in scales)
+    a |= {"q_scale": q_scale, "ckv_scale": k_scale, "kpe_scale": k_scale}
+    a["sm_scale"] /= 1024 * q_scale * k_scale
+    out, lse = flash_mla.flash_mla_with_kvcache_fp8(
+        whole(a, *TENSORS[:2]).unflatten(0, (2, 2)), whole(a, *TENSORS[2:])[:, :, None],
+        a["page_table"], a["kv_lens"], 512,
+        *flash_mla.get_mla_metadata_dense_fp8(a["kv_lens"], 32, 1), a["sm_scale"], True, *descale,
+    )  # fmt: skip
+    assert out.dtype == torch.bfloat16
+    assert torch.equal(lse[1], torch.full_like(lse[1], math.inf))
+    lse = lse.mT.flatten(0, 1).nan_to_num(posinf=-math.inf)
+    assert_attention_matches((out.flatten(0, 1), lse), expected_mla(a), mla_score_error(a))
+
+
+def test_flash_mla_dense_on_a_packed_cache(device):
+    a = mla_arguments(device, [70, 9], page_size=64, **PACKED_LAYOUTS["flashmla_v32"])
+    cache, out = pack(a, "flashmla_v32"), torch.empty_like(a["q_nope"])[:, None]
+    result, lse = flash_mla_interface.flash_mla_with_kvcache(
+        whole(a, *TENSORS[:2])[:, None], cache, a["page_table"], a["kv_lens"], 512, None,
+        softmax_scale=a["sm_scale"], is_fp8_kvcache=True, out=out, enable_batch_invariant=True,
+    )  # fmt: skip
+    assert result is out
+    assert_flash_mla_matches(out[:, 0], lse[..., 0], expected_mla(a))
+
+
+def test_flash_mla_sparse_metadata_serves_any_shapes(device):
+    metadata = flash_mla.get_mla_metadata()[0]
+    for tokens, entries in ((2, 300), (3, 70), (2, 70), (2, 300)):
+        a = sparse_arguments(device, tokens, entries, **PACKED_LAYOUTS["flashmla_v32"])
+        a["slots"][0] = -1
+        out, lse = flash_mla.flash_mla_with_kvcache(
+            whole(a, *TENSORS[:2])[:, None], pack(a, "flashmla_v32"), None, None, 512, metadata,
+            softmax_scale=a["sm_scale"], is_fp8_kvcache=True, indices=a["slots"][:, None],
+        )  # fmt: skip
+        assert_flash_mla_matches(out[:, 0], lse[..., 0], expected_sparse(a))
+
+
+@pytest.mark.parametrize(("width", "sizes"), [(576, "656 or 352"), (512, "584 or 528 or 288")])
+def test_flash_mla_refuses_an_unknown_entry_size(device, width, sizes):
+    q = torch.zeros(1, 1, 16, width, dtype=torch.bfloat16, device=device)
+    cache = torch.zeros(1, 64, 1, 272, dtype=torch.uint8, device=device)
+    with pytest.raises(ValueError, match=f"k_cache must have entries of {sizes} bytes, got 272"):
+        flash_mla.flash_mla_with_kvcache(
+            q, cache, None, None, 512, None, is_fp8_kvcache=True, indices=q[..., 0, :1].int()
+        )
+
+
+@pytest.mark.parametrize(
+    "layouts",
+    [("v32", "v32"), ("v32_fp4", "v32_fp4"), ("v4", "v4"), ("v41", "v41"), ("v41", "v41_fp4")],
+    ids="+".join,
+)
+def test_flash_mla_sparse_decode(device, layouts):
+    names = [f"flashmla_{name}" for name in layouts]
+    a, second = (
+        sparse_arguments(device, 4, entries, **PACKED_LAYOUTS[name])
+        for entries, name in zip((20, 70), names, strict=True)
+    )
+    caches = pack(a, names[0]), pack(second, names[1])
     lens = torch.tensor([[0, 11], [0, 66]], dtype=torch.int32, device=device)
     a["slot_lens"], second["slot_lens"] = lens.repeat_interleave(2, 1)
     a |= {"extra": as_extra(second), "sinks": torch.randn(16, device=device)}

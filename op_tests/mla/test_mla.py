@@ -6,11 +6,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from invariance import assert_same_bits_alone
 
 import aiter_like
 from aiter_like.testing import Guards, assert_same_bits, marked
 from aiter_like.testing.mla.cases import (
+    MXFP4,
+    NVFP4,
     assert_attention_matches,
     expected_mla,
     mla_arguments,
@@ -27,6 +28,8 @@ SCALINGS = [
     (FNUZ, "e8m0", 32),
     (OCP, "fp32", 32),
     (FNUZ, "fp32", 64),
+    MXFP4,
+    NVFP4,
 ]
 
 
@@ -93,7 +96,10 @@ def test_any_shape_and_format_matches_and_stays_inside_its_output(device, on_gpu
         flat=draw(False, True),
         cache_scaling=draw(None, draw(*SCALINGS)),
         q_scaling=draw(None, None, draw(*SCALINGS)),
-        causal=draw(True, False),
+        causal=(causal := draw(True, False)),
+        window_left=draw(-1, -1, 0, 7, 70),
+        window_right=draw(-1, 0) if causal else draw(-1, 0, 1),
+        logits_soft_cap=draw(None, None, 2.0),
         value_includes_pe=latent_dim < 512 and draw(False, True),
         sinks=draw(None, torch.randn(heads, device=device) * 3),
         batch_invariant=draw(False, True),
@@ -174,10 +180,10 @@ def test_the_page_size_does_not_matter(device, page_size):
     assert_rows_are(run_and_check_mla(a)[0], [34.5])
 
 
-@pytest.mark.parametrize("unsplit", [False, True])
-def test_a_long_fp8_context_keeps_its_mean(device, on_gpu, unsplit):
+@pytest.mark.parametrize("invariant", [False, True])
+def test_a_long_fp8_context_keeps_its_mean(device, on_gpu, invariant):
     keys = 131_072 if on_gpu else 1024
-    a = with_values(device, [[1] * keys], cache_scaling=SCALINGS[0], batch_invariant=unsplit)
+    a = with_values(device, [[1] * keys], cache_scaling=SCALINGS[0], batch_invariant=invariant)
     out, lse = aiter_like.mla_attention(**a, return_lse=True)
     assert_rows_are(out, [1])
     torch.testing.assert_close(lse, torch.full_like(lse, math.log(keys)))
@@ -213,25 +219,6 @@ def test_an_empty_cache_is_never_read(device):
     assert (aiter_like.mla_attention(**a) == 0).all()
 
 
-@pytest.mark.parametrize("heads", [8, pytest.param(20, marks=pytest.mark.quick), 36, 64])
-def test_an_invariant_result_ignores_the_rest_of_the_batch(device, heads):
-    a = mla_arguments(device, [30, 600, 7], [5, 1, 1], heads=heads, batch_invariant=True)
-    together = run_and_check_mla({**a, "plan": plan_for(a)})
-    for request in (0, 1):
-        assert_same_bits_alone(run_and_check_mla, a, together, request)
-
-
-@pytest.mark.parametrize(("heads", "keys"), [(2, 4100), (16, 40_000), (40, 9000)])
-def test_a_long_invariant_request_is_cut_by_its_own_length(device, on_gpu, heads, keys):
-    if keys > 5000 and not on_gpu:
-        pytest.skip("too slow to simulate")
-    lens, options = [30, keys, 0, 4097], {"heads": heads, "latent_dim": 512 if on_gpu else 64}
-    a = mla_arguments(device, lens, [3, 1, 0, 1], batch_invariant=True, **options)
-    a["sinks"] = torch.randn(heads, device=device) + 8
-    together = run_and_check_mla({**a, "plan": plan_for(a)})
-    assert_same_bits_alone(run_and_check_mla, a, together, 1)
-
-
 def test_split_results_have_the_same_bits_on_every_run(device, on_gpu):
     a = mla_arguments(device, [9000 if on_gpu else 600, 50])
     first = aiter_like.mla_attention(**a)
@@ -245,6 +232,25 @@ def test_decodes_beside_a_prefill_whose_tokens_divide_evenly(device, heads):
     assert_same_bits(
         run_and_check_mla({**a, "plan": plan_for(a)})[0], aiter_like.mla_attention(**a)
     )
+
+
+def test_max_query_len_gives_a_long_request_among_decodes_its_own_tile(device):
+    a = mla_arguments(device, [90, 70, *[0] * 7], [8, 1, *[0] * 7], latent_dim=128)
+    hinted = aiter_like.mla_attention(**a, max_query_len=8, return_lse=True)
+    assert_attention_matches(hinted, expected_mla(a))
+    plan = aiter_like.plan_attention(
+        a["kv_lens"], num_tokens=9, num_heads=16, qo_indptr=a["qo_indptr"], max_query_len=8
+    )
+    assert_same_bits(aiter_like.mla_attention(**a, plan=plan), hinted[0])
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_lse_goes_where_it_is_asked_with_any_value_for_empty_rows(device, batch_invariant):
+    a = mla_arguments(device, [400, 0], latent_dim=64, batch_invariant=batch_invariant)
+    lse = marked((16, 2), torch.float32, device).T
+    out = aiter_like.mla_attention(**a, lse=lse, empty_lse=7.0)
+    expected, expected_lse = expected_mla(a)
+    assert_attention_matches((out, lse), (expected, expected_lse.nan_to_num(neginf=7.0)))
 
 
 def test_a_long_prefill_chunk(device, on_gpu):

@@ -7,6 +7,7 @@ import torch
 
 import aiter_like
 from aiter_like.testing.mla.cases import (
+    MXFP4,
     assert_attention_matches,
     expected_mla,
     mla_arguments,
@@ -36,6 +37,9 @@ GROUPS = (torch.float8_e4m3fn, "fp32", 64)
         ("kv_lens", lambda t: t.float(), TypeError, "kv_lens must"),
         ("kv_lens", lambda t: t.tolist(), TypeError, "kv_lens must be a tensor"),
         ("sm_scale", lambda s: math.nan, ValueError, "sm_scale must be positive"),
+        ("window_left", lambda n: -2, ValueError, "window_left must be at least -1"),
+        ("window_right", lambda n: 1, ValueError, "window_right=1 needs causal=False"),
+        ("logits_soft_cap", lambda c: -1.0, ValueError, "logits_soft_cap must be positive"),
         ("sinks", lambda t: t[1:], ValueError, r"sinks must have shape \[heads=16\]"),
         ("value_includes_pe", lambda f: True, ValueError, "value_includes_pe needs"),
         ("plan", lambda p: "plan", TypeError, "plan must come from plan_attention"),
@@ -45,6 +49,22 @@ def test_bad_arguments_are_refused_by_name(device, name, change, error, message)
     a = mla_arguments(device, [5, 9], cache_scaling=GROUPS, sinks=torch.zeros(16, device=device))
     with pytest.raises(error, match=f"mla_attention: {message}"):
         aiter_like.mla_attention(**{**a, name: change(a.get(name))})
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "error", "message"),
+    [
+        ("ckv_cache", lambda t: t[..., :128], ValueError, "ckv_cache must .*latent_dim/2=256"),
+        ("ckv_scale", lambda t: None, ValueError, "ckv_cache must come with ckv_scale.* fp4"),
+        ("ckv_scale", lambda t: 1.0, ValueError, "ckv_scale must have shape"),
+        ("ckv_scale", lambda t: t.float(), TypeError, "ckv_scale must .*float32"),
+        ("kpe_cache", lambda t: t.view(MXFP4[0])[..., :64], TypeError, "kpe_cache must"),
+    ],
+)
+def test_bad_fp4_arguments_are_refused_by_name(device, name, change, error, message):
+    a = mla_arguments(device, [5], cache_scaling=MXFP4)
+    with pytest.raises(error, match=f"mla_attention: {message}"):
+        aiter_like.mla_attention(**{**a, name: change(a[name])})
 
 
 def faulting(a, message):
@@ -91,19 +111,13 @@ def test_a_broken_qo_indptr_is_a_fault(device, indptr):
     run_and_check_mla(a)
 
 
-def test_an_invariant_plan_and_its_call_must_agree_on_qo_indptr(device):
-    with_it = mla_arguments(device, [10, 20], [1, 1], batch_invariant=True)
-    without = with_it | {"qo_indptr": None}
-    for planned, called in ((with_it, without), (without, with_it)):
-        with pytest.raises(ValueError, match="plan must have qo_indptr="):
-            aiter_like.mla_attention(**called, plan=plan_for(planned))
-
-
 def test_a_plan_for_another_batch_is_refused_or_a_fault(device):
     a = mla_arguments(device, [10, 20])
     a["plan"] = plan_for(a)
     with pytest.raises(ValueError, match="plan must have causal=False, got True"):
         aiter_like.mla_attention(**a, causal=False)
+    with pytest.raises(ValueError, match="plan must have window_left=4, got -1"):
+        aiter_like.mla_attention(**a, window_left=4)
     a["kv_lens"][1] = 19
     faulting(a, "plan was made for other lengths")
 

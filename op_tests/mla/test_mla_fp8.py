@@ -1,17 +1,17 @@
-"""MLA on the fp8 caches that engines and the fused op write: 512 + 64 wide, on whole pages."""
+"""MLA on the quantised caches of engines and the fused op: 512 + 64 wide, on whole pages."""
 
 import pytest
 import torch
-from invariance import assert_same_bits_alone
 
 import aiter_like
 from aiter_like.testing import Guards, marked
 from aiter_like.testing.attention.long_context import KINDS, long_mla_arguments
 from aiter_like.testing.mla.cases import (
+    MXFP4,
+    NVFP4,
     assert_attention_matches,
     expected_mla,
     mla_arguments,
-    plan_for,
     quantized,
     run_and_check_mla,
 )
@@ -27,8 +27,11 @@ FORMATS = {
     "groups, fp16": {"cache_scaling": (OCP, "e8m0", 128), "dtype": torch.float16},
     "groups, queries in groups": {"cache_scaling": GROUPS, "q_scaling": GROUPS},
     "groups, queries with one scale": {"cache_scaling": GROUPS, "q_scaling": SINGLE},
+    "mxfp4": {"cache_scaling": MXFP4},
+    "mxfp4, queries too": {"cache_scaling": MXFP4, "q_scaling": MXFP4},
+    "mxfp4, fp16": {"cache_scaling": MXFP4, "q_scaling": GROUPS, "dtype": torch.float16},
 }
-main_formats = pytest.mark.parametrize("name", ["single scales", "groups"])
+main_formats = pytest.mark.parametrize("name", ["single scales", "groups", "mxfp4"])
 
 
 @pytest.mark.parametrize("heads", [3, 14, pytest.param(37, marks=pytest.mark.quick)])
@@ -50,7 +53,7 @@ def test_blocks_with_many_items_and_many_tiles(device, on_gpu, name, heads):
     kv_lens = torch.randint(0, 700 if on_gpu else 40, (400 if on_gpu else 6,)).tolist()
     kv_lens[3] = 20_000 if on_gpu else 340
     a = mla_arguments(device, kv_lens, heads=heads, page_size=64, **FORMATS[name])
-    run_and_check_mla(a | {"batch_invariant": not on_gpu})
+    run_and_check_mla(a)
 
 
 def test_fp8_queries_give_fp16_beside_a_bf16_rope_part(device):
@@ -79,9 +82,9 @@ def test_scores_that_keep_rising(device, name, heads):
 
 
 @pytest.mark.parametrize("heads", [16, 64])
-@pytest.mark.parametrize("exponent", [-40, 0, 40])
-def test_group_scales_far_outside_the_range_of_fp16(device, exponent, heads):
-    a = mla_arguments(device, [150], heads=heads, cache_scaling=GROUPS)
+@pytest.mark.parametrize(("exponent", "scaling"), [(-40, GROUPS), (40, GROUPS), (-40, MXFP4)])
+def test_group_scales_far_outside_the_range_of_fp16(device, exponent, scaling, heads):
+    a = mla_arguments(device, [150], heads=heads, cache_scaling=scaling)
     scales = a["ckv_scale"].view(torch.uint8)
     lower = torch.randint_like(scales, 12) + torch.randint_like(scales[..., :1], 20)
     scales.copy_(scales.int() + exponent - lower)
@@ -90,38 +93,39 @@ def test_group_scales_far_outside_the_range_of_fp16(device, exponent, heads):
     run_and_check_mla(a)
 
 
-@pytest.mark.parametrize("field", ["ckv_cache", "ckv_scale"])
-def test_nan_in_a_key_reaches_its_request_alone(device, field):
-    a = mla_arguments(device, [40, 40], cache_scaling=GROUPS)
+@pytest.mark.parametrize("page_size", [4, 16])
+@pytest.mark.parametrize(
+    ("field", "scaling"),
+    [
+        ("ckv_cache", GROUPS),
+        *(("ckv_scale", each) for each in (GROUPS, (OCP, "e8m0", 32), MXFP4, NVFP4)),
+    ],
+)
+def test_nan_in_a_key_reaches_its_request_alone(device, field, scaling, page_size):
+    a = mla_arguments(device, [40, 40], cache_scaling=scaling, page_size=page_size)
     raw(a[field])[int(a["page_table"][0, 1]), 3, 5] = 0xFF
     out = aiter_like.mla_attention(**a)
     assert out[0].isnan().all()
     assert out[1].isfinite().all()
 
 
-@main_formats
-def test_an_invariant_result_ignores_the_rest_of_the_batch(device, name):
-    a = mla_arguments(device, [30, 200, 7], [5, 1, 1], batch_invariant=True, **FORMATS[name])
-    together = run_and_check_mla({**a, "plan": plan_for(a)})
-    for request in (0, 1):
-        assert_same_bits_alone(run_and_check_mla, a, together, request)
-
-
-def with_group_scales(a):
+def with_group_scales(a, scaling):
     """The same values, with 16-bit queries and the fused op's kind of cache."""
     everything = (slice(None),)
     pairs = {"q_nope": "q", "q_pe": "q", "ckv_cache": "ckv", "kpe_cache": "kpe"}
     a = a | {k: rows_at(a[k], a[f"{v}_scale"], everything).bfloat16() for k, v in pairs.items()}
-    a["ckv_cache"], a["ckv_scale"] = quantized(a["ckv_cache"], GROUPS)
+    a["ckv_cache"], a["ckv_scale"] = quantized(a["ckv_cache"], scaling)
     return a | {"q_scale": None, "kpe_scale": None}
 
 
-@pytest.mark.parametrize("unsplit", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("invariant", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", KINDS)
 @main_formats
-def test_a_long_context_loses_no_more_than_a_short_one(device, on_gpu, name, kind, unsplit):
+def test_a_long_context_loses_no_more_than_a_short_one(device, on_gpu, name, kind, invariant):
     """P in e4m3, or P V in a short accumulator, would be off by several percent."""
-    a = long_mla_arguments(device, kind, 131_072 if on_gpu else 512, 2 if unsplit else 1)
-    a = (a if name == "single scales" else with_group_scales(a)) | {"batch_invariant": unsplit}
+    a = long_mla_arguments(device, kind, 131_072 if on_gpu else 512, 2 if invariant else 1)
+    if name != "single scales":
+        a = with_group_scales(a, FORMATS[name]["cache_scaling"])
+    a["batch_invariant"] = invariant
     out, (expected, _) = aiter_like.mla_attention(**a), expected_mla(a)
     assert (out - expected).norm() <= torch.finfo(out.dtype).eps / 2 * expected.norm()

@@ -9,6 +9,7 @@ import torch
 import aiter_like
 from aiter_like.testing import assert_same_bits
 from aiter_like.testing.cache.cases import fused_arguments
+from aiter_like.testing.formats import FP4
 from aiter_like.testing.mla.cases import (
     assert_attention_matches,
     expected_mla,
@@ -46,6 +47,8 @@ def attention_after(f):
         {"cache_dtype": None},
         {"q_dtype": OCP, "group_size": 32},
         {"cache_dtype": FNUZ, "q_dtype": FNUZ, "latent_dim": 448, "is_nope_first": False},
+        {"cache_dtype": FP4, "group_size": 32},
+        {"cache_dtype": FP4, "q_dtype": FP4, "group_size": 32},
         {"latent_dim": 256, "rope_dim": 32, "group_size": 128},
     ],
 )

@@ -5,9 +5,9 @@ import torch
 
 import aiter_like
 from aiter_like.testing import assert_same_bits
-from aiter_like.testing.mla.cases import mla_arguments
+from aiter_like.testing.mla.cases import mla_arguments, run_and_check_mla
 from aiter_like.testing.mla.reference import rows_at
-from aiter_like.testing.sparse.cases import sparse_arguments
+from aiter_like.testing.sparse.cases import run_and_check_sparse, sparse_arguments
 
 pytestmark = [
     pytest.mark.quick,
@@ -49,22 +49,48 @@ def test_fp8_caches_give_the_bits_of_their_rounded_values(device, fp8_format, ki
     assert_fp8_acts_as_rounded_values(aiter_like.mla_attention, a, {"ckv_cache": "ckv_scale"})
 
 
-@pytest.mark.parametrize("heads", [16, 40])
-@pytest.mark.parametrize("kind", ["static", "fp32"])
-@pytest.mark.parametrize("is_sparse", [False, True], ids=["dense", "sparse"])
-def test_each_field_takes_any_scale(device, fp8_format, is_sparse, kind, heads):
-    scaling = (fp8_format, kind, 128)
-    options = {"heads": heads, "cache_scaling": scaling, "q_scaling": scaling}
+def either_op(device, is_sparse, **options):
     if is_sparse:
-        op, a = aiter_like.sparse_mla_attention, sparse_arguments(device, 1, 70, **options)
-    else:
-        op, a = aiter_like.mla_attention, mla_arguments(device, [70], **options)
+        return aiter_like.sparse_mla_attention, sparse_arguments(device, 1, 70, **options)
+    return aiter_like.mla_attention, mla_arguments(device, [70], **options)
+
+
+@pytest.mark.parametrize("heads", [16, 40])
+@pytest.mark.parametrize("is_sparse", [False, True], ids=["dense", "sparse"])
+def test_queries_and_keys_take_any_group_scales(device, fp8_format, is_sparse, heads):
+    scaling = (fp8_format, "fp32", 128)
+    op, a = either_op(device, is_sparse, heads=heads, cache_scaling=scaling, q_scaling=scaling)
     fields = {"q_nope": "q_scale", "ckv_cache": "ckv_scale"}
-    if kind == "static":
-        fields |= {"kpe_cache": "kpe_scale"}
-    if kind == "static" and is_sparse:
-        fields |= {"q_pe": "q_scale"}
-    elif kind == "static":  # with every field in fp8, the matrix products would be in fp8
-        a["q_pe"] = rows_at(a["q_pe"], a["q_scale"], (slice(None),)).bfloat16()
     a |= {scale: SCALES["any"](a[scale]) for scale in fields.values()}
     assert_fp8_acts_as_rounded_values(op, a, fields)
+
+
+@pytest.mark.parametrize(
+    ("is_sparse", "heads", "wide_fields", "options"),
+    [
+        (False, 16, ["q_nope", "q_pe"], {}),
+        (False, 40, ["q_pe"], {"latent_dim": 192, "rope_dim": 32}),
+        (False, 24, ["q_pe", "kpe_cache"], {}),
+        (True, 40, [], {}),
+        (True, 16, ["kpe_cache"], {}),
+    ],
+)
+def test_single_scales_round_nothing(device, fp8_format, is_sparse, heads, wide_fields, options):
+    """Rounding each value times its scale to bf16 would move these scores by 0.01 and more."""
+    scaling = (fp8_format, "static", 0)
+    _, a = either_op(
+        device, is_sparse, heads=heads, cache_scaling=scaling, q_scaling=scaling, **options
+    )
+    a |= {"q_scale": 0.1703, "ckv_scale": 0.0411, "kpe_scale": 0.0287}
+    for name in wide_fields:
+        a[name] = a[name].bfloat16() / 32
+    a |= {"q_scale": None} if "q_nope" in wide_fields else {}
+    a |= {"kpe_scale": None} if "kpe_cache" in wide_fields else {}
+    (run_and_check_sparse if is_sparse else run_and_check_mla)(a)
+
+
+@pytest.mark.parametrize("is_rope_fp8", [False, True])
+def test_one_query_scale_rounds_nothing_beside_group_scales(device, fp8_format, is_rope_fp8):
+    scalings = {"cache_scaling": (fp8_format, "e8m0", 64), "q_scaling": (fp8_format, "static", 0)}
+    a = mla_arguments(device, [70], **scalings) | {"q_scale": 0.1703}
+    run_and_check_mla(a if is_rope_fp8 else a | {"q_pe": a["q_pe"].bfloat16() / 32})

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import aiter_like
 from aiter_like.testing import Guards, assert_same_bits, marked
-from aiter_like.testing.mla.cases import assert_attention_matches, mla_arguments
+from aiter_like.testing.mla.cases import MXFP4, NVFP4, assert_attention_matches, mla_arguments
 from aiter_like.testing.sparse.cases import (
     CACHE_FIELDS,
-    FLASHMLA_LAYOUTS,
+    PACKED_LAYOUTS,
     as_extra,
     expected_sparse,
     pack,
@@ -21,17 +21,20 @@ from aiter_like.testing.sparse.cases import (
 )
 
 OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
-SCALINGS = [None, None, (OCP, "static", 0), (OCP, "e8m0", 32), (FNUZ, "fp32", 64)]
+SCALINGS = [None, None, (OCP, "static", 0), (OCP, "e8m0", 32), (FNUZ, "fp32", 64), MXFP4, NVFP4]
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("layout", FLASHMLA_LAYOUTS)
-@pytest.mark.parametrize("heads", [8, 24, 80])
-def test_flashmla_layouts_with_a_second_cache_and_sinks(device, layout, heads):
-    options = {"heads": heads, "ragged": True, **FLASHMLA_LAYOUTS[layout]}
-    a, second = (sparse_arguments(device, 2, entries, **options) for entries in (70, 300))
+@pytest.mark.parametrize("layout", [name for name in PACKED_LAYOUTS if name != "flashmla_v41_fp4"])
+@pytest.mark.parametrize("heads", [8, 24, 72])
+def test_packed_layouts_with_a_second_cache_and_sinks(device, layout, heads):
+    other = "flashmla_v41_fp4" if layout == "flashmla_v41" else layout
+    a, second = (
+        sparse_arguments(device, 2, entries, heads=heads, ragged=True, **PACKED_LAYOUTS[name])
+        for entries, name in ((70, layout), (200, other))
+    )
     pack(a, layout)
-    pack(second, layout)
+    pack(second, other)
     run_and_check_sparse({**a, "extra": as_extra(second), "sinks": torch.randn(heads).to(device)})
 
 
@@ -71,11 +74,12 @@ def test_any_shape_and_format_matches_and_stays_inside_its_output(device, on_gpu
 
 @pytest.mark.parametrize("scaling", SCALINGS[1:4])
 def test_selecting_every_key_gives_the_bits_of_dense_attention(device, scaling):
-    dense = mla_arguments(device, [150, 150], cache_scaling=scaling, batch_invariant=True)
+    options = {"heads": 40, "page_size": 4, "cache_scaling": scaling, "batch_invariant": True}
+    dense = mla_arguments(device, [150, 150], **options)
     key = torch.arange(150, device=device)
     names = ("q_nope", "q_pe", "sm_scale", "batch_invariant", *CACHE_FIELDS)
     sparse = {name: dense[name] for name in names}
-    sparse["slots"] = dense["page_table"][:, key // 16] * 16 + key % 16
+    sparse["slots"] = dense["page_table"][:, key // 4] * 4 + key % 4
     expected = aiter_like.mla_attention(**dense, return_lse=True)
     for ours, theirs in zip(run_and_check_sparse(sparse), expected, strict=False):
         assert_same_bits(ours, theirs)

@@ -13,10 +13,10 @@ from aiter_like.ops.attention.variants import DEFINES, checked_variant
 from aiter_like.ops.checks import checked_shape
 
 # These bound what csrc/include/host/schedule.h carves up, and it checks that they do.
-_SIMULATED_COMPUTE_UNITS, _FIXED_SPLITS = 8, 8
+_SIMULATED_COMPUTE_UNITS = 8
 _BYTES_PER_WORK_TILE, _BLOCKS_PER_COMPUTE_UNIT, _FEWEST_TILE_ROWS = 64, 4, 16
 
-# What a plan must share with a call. Sparse MLA has the first five, and MLA the first seven.
+# What a plan must share with a call. MLA's are those that it names to `mla_plan`.
 _SETTINGS = (
     "head_dim", "batch", "num_tokens", "num_heads", "batch_invariant", "qo_indptr", "causal",
     "dtype", "num_kv_heads", "window_left", "window_right", "value_dim", "chunk_size",
@@ -72,6 +72,14 @@ def schedule_of(op: str, plan: AttentionPlan, *settings: object, name: str = "pl
     return plan._schedule
 
 
+def mla_plan(op: str, plan: AttentionPlan, **settings: object) -> tuple[Tensor, int | None]:
+    """The same for MLA, which only some settings concern, and the plan's `max_query_len`."""
+    own: dict[str, Any] = dict(zip(_SETTINGS, getattr(plan, "_settings", ()), strict=False))
+    return schedule_of(op, plan, *(own | settings | {"head_dim": None}).values()), own[
+        "max_query_len"
+    ]
+
+
 @compile_ops("mla", mutates=("schedule",))
 def _plan_attention(
     kv_lens: Tensor,
@@ -79,6 +87,9 @@ def _plan_attention(
     num_tokens: int,
     num_heads: int,
     causal: bool,
+    window_left: int,
+    window_right: int,
+    max_query_len: int,
     batch_invariant: bool,
     schedule: Tensor,
 ) -> None: ...
@@ -136,10 +147,10 @@ def plan_attention(
     """
     (batch,) = checked_shape("plan_attention", "kv_lens", kv_lens, 1)
     window = window_left, window_right
-    if head_dim is None and (num_kv_heads, *window) != (1, -1, -1):
+    if head_dim is None and num_kv_heads != 1:
         raise ValueError(
-            "plan_attention: without head_dim the plan is for MLA, so num_kv_heads must be 1 and "
-            f"window_left and window_right -1, got {num_kv_heads} and {window}"
+            "plan_attention: without head_dim the plan is for MLA, so num_kv_heads must be 1, "
+            f"got {num_kv_heads}"
         )
     if num_tokens < 0 or num_heads < 1:
         raise ValueError(
@@ -166,11 +177,12 @@ def plan_attention(
                 "plan_attention: without head_dim the plan is for MLA, which takes no tensor as "
                 "causal, no chunk_size and no bidirectional_ranges"
             )
-        work_tiles = batch * (_FIXED_SPLITS + 2 if batch_invariant else 1)
-        work_tiles += num_tokens * num_heads // _FEWEST_TILE_ROWS
+        work_tiles = 2 * batch + num_tokens * num_heads // _FEWEST_TILE_ROWS
         if schedule is None:
             schedule = _new_schedule(kv_lens, work_tiles, 2 * _BLOCKS_PER_COMPUTE_UNIT)
-        _plan_attention(kv_lens, *queries, causal, batch_invariant, schedule)
+        _plan_attention(
+            kv_lens, *queries, causal, *window, max_query_len or 0, batch_invariant, schedule
+        )
     else:
         native = _PLAN_GQA[checked_variant("plan_attention", dtype, head_dim, value_dim)]
         # A prefill tile has 64 rows or more; decode tiles add at most one for each request.

@@ -1,5 +1,6 @@
 """MLA over lists of cache slots. docs/ops/sparse.md describes it."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from aiter_like.jit.decorator import compile_ops
 from aiter_like.ops.attention.mla import new_output, scale_tensor
-from aiter_like.ops.attention.plan import AttentionPlan, schedule_of
+from aiter_like.ops.attention.plan import AttentionPlan, mla_plan
 from aiter_like.ops.checks import checked_shape, require_tensors
 
 
@@ -43,6 +44,7 @@ def _sparse_mla_attention(
     sinks: Tensor | None,
     sm_scale: float,
     value_includes_pe: bool,
+    empty_lse: float,
     batch_invariant: bool,
     skips_bad_slots: bool,
     plan: Tensor | None,
@@ -71,7 +73,9 @@ def sparse_mla_attention(
     plan: AttentionPlan | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
+    lse: Tensor | None = None,
     return_lse: bool = False,
+    empty_lse: float = -math.inf,
     skip_bad_slots: bool = False,
 ) -> Any:
     """`mla_attention` in which each query token sees its own list of keys, in decode or prefill.
@@ -99,11 +103,15 @@ def sparse_mla_attention(
             raise ValueError(f"{op}: plan cannot be combined with extra")
     planned = None
     if plan is not None:
-        planned = schedule_of(op, plan, None, tokens, tokens, heads, batch_invariant)
+        planned, _ = mla_plan(
+            op, plan, batch=tokens, num_tokens=tokens, num_heads=heads,
+            batch_invariant=batch_invariant, window_left=-1,
+        )  # fmt: skip
     if out is None:
         out = new_output(q_nope, q_pe, tokens, heads, width, value_includes_pe)
     rows = (tokens, heads)
-    lse = q_nope.new_empty(rows, dtype=torch.float32) if return_lse else None
+    if lse is None and return_lse:
+        lse = q_nope.new_empty(rows, dtype=torch.float32)
     top = q_nope.new_full(rows, -torch.inf, dtype=torch.float32) if return_max_logits else None
 
     def fields(of: ExtraKeys | None, prefix: str = "") -> tuple[Any, ...]:
@@ -115,9 +123,11 @@ def sparse_mla_attention(
     keys = ExtraKeys(ckv_cache, kpe_cache, slots, slot_lens, ckv_scale, kpe_scale)
     arguments: tuple[Any, ...] = (
         q_nope, q_pe, *fields(keys), *fields(extra, "extra_"),
-        scale_tensor(op, "q_scale", q_scale, q_nope), sinks, sm_scale, value_includes_pe,
+        scale_tensor(op, "q_scale", q_scale, q_nope), sinks, sm_scale, value_includes_pe, empty_lse,
         batch_invariant, skip_bad_slots, planned, out, lse, top,
     )  # fmt: skip
     _sparse_mla_attention(*arguments)
-    results = tuple(tensor for tensor in (out, lse, top) if tensor is not None)
+    results = tuple(
+        tensor for tensor in (out, lse if return_lse else None, top) if tensor is not None
+    )
     return results if len(results) > 1 else out

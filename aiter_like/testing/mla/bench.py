@@ -1,5 +1,5 @@
 """Rows for paged MLA, 512 + 64 wide, on pages of 64. In a name, `fp8` is e4m3 queries and cache
-with one scale each, and `fused` is the fp8 cache that the fused cache op writes."""
+with one scale each, and `fused` and `mxfp4` are the fp8 and fp4 caches of the fused cache op."""
 
 import math
 from collections.abc import Sequence
@@ -25,6 +25,7 @@ from aiter_like.bench.workloads import (
 from aiter_like.device import best_device, native_e4m3
 from aiter_like.testing.attention.long_context import KINDS, long_mla_arguments
 from aiter_like.testing.mla.cases import (
+    MXFP4,
     Arguments,
     expected_mla,
     mla_arguments,
@@ -33,8 +34,8 @@ from aiter_like.testing.mla.cases import (
 )
 from aiter_like.testing.reference import raw
 
-# In "fp8" a row has one scale. In "fused" it is laid out by the fused cache op, with group scales.
-Format = Literal["fp8", "fused"] | None
+# In "fp8" a row has one scale. The others are the fused cache op's, with group scales.
+Format = Literal["fp8", "fused", "mxfp4"] | None
 
 
 def flashinfer_mla(a: Arguments, queries: int) -> Work:
@@ -62,12 +63,13 @@ def flashinfer_mla(a: Arguments, queries: int) -> Work:
 
 def _stored(form: Format, latent: Tensor, rope: Tensor, scale: Any) -> tuple[Tensor, Tensor, Any]:
     """The same three, laid out in memory as an engine has them."""
-    if form != "fused":
+    if form in (None, "fp8"):
         clear_nan(whole := side_by_side(latent, rope))
         return whole[..., :512], whole[..., 512:], scale
-    whole = latent.new_empty((*latent.shape[:2], 576))
+    entry, group_size = (576, 64) if form == "fused" else (272, 32)
+    whole = raw(latent).new_empty((*latent.shape[:2], entry)).view(latent.dtype)
     codes, _, scales = aiter_like.split_mla_cache(
-        whole, rope_dim=64, group_size=64, is_nope_first=True
+        whole, rope_dim=64, group_size=group_size, is_nope_first=True
     )
     assert scales is not None
     raw(codes).copy_(raw(latent))
@@ -87,7 +89,7 @@ def _peers(a: Arguments, queries: int) -> tuple[Peer, ...]:
 
 def _row_bytes(latent: Tensor, rope: Tensor, scale: Tensor | None) -> int:
     groups = scale.shape[2] if scale is not None and scale.dim() == 3 else 0
-    return 512 * latent.itemsize + 64 * rope.itemsize + groups
+    return latent.shape[-1] * latent.itemsize + 64 * rope.itemsize + groups
 
 
 def _workload(a: Arguments, kv_lens: Sequence[int], queries: int) -> Workload:
@@ -126,7 +128,7 @@ def mla(
     variants: Sequence[Literal["no plan", "invariant"]] = (),
 ) -> Workload:
     fp8 = native_e4m3(best_device())
-    scalings = {None: None, "fp8": (fp8, "static", 0), "fused": (fp8, "e8m0", 64)}
+    scalings = {None: None, "fp8": (fp8, "static", 0), "fused": (fp8, "e8m0", 64), "mxfp4": MXFP4}
     a = mla_arguments(
         best_device(), kv_lens, [queries] * len(kv_lens) if queries > 1 else None, heads=heads,
         page_size=page_size, dtype=dtype, cache_scaling=scalings[cache], q_scaling=scalings[q],
@@ -191,7 +193,10 @@ ROWS = [
         for heads in (16, 64, 128)
         for suffix, q in (("", None), ("-fp8q", "fp8"), ("-fp8q-groups", "fused"))
     ),
-    _row("mla-b1-l65536-h128-q1", [65536], 128, target=50),
+    *(_row(f"mla-mxfp4-b128-h{heads}", _LARGE, heads, cache="mxfp4") for heads in (16, 64, 128)),
+    _row("mla-mxfp4-b128-h16-fp4q", _LARGE, 16, cache="mxfp4", q="mxfp4"),
+    _row("mla-b1-l65536-h128-q1", [65536], 128, target=50, variants=["invariant"]),
+    *(_row(f"mla-b32-h{heads}", [4096] * 32, heads, variants=["invariant"]) for heads in (16, 128)),
     _row("mla-b32-ramp-h16-q1", range(512, 16385, 512), 16, target=110),
     _row("mla-b128-l4096-h16-q1-page1", _LARGE, 16, page_size=1),
     _row("mla-b128-l4096-h128-q1-page1", _LARGE, 128, page_size=1),

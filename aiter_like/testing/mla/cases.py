@@ -8,19 +8,23 @@ import torch
 from torch import Tensor
 
 import aiter_like
+from aiter_like.testing.formats import FP4, quantize_mxfp4, quantize_nvfp4
 from aiter_like.testing.mla import reference
 from aiter_like.testing.reference import cast, e8m0_scale, group_quantize, raw
 
 Arguments = dict[str, Any]
 
-# How each fp8 input is scaled: by one value, or by fp32 or e8m0 scales on groups of some width.
+# How each input is quantised: with one scale, or with scales of some type on groups of some width.
 Scaling = tuple[torch.dtype, str, int]
+MXFP4, NVFP4 = (FP4, "e8m0", 32), (FP4, "e4m3", 16)
 
 
 def quantized(values: Tensor, scaling: Scaling | None) -> tuple[Tensor, Tensor | None]:
     if scaling is None:
         return values, None
     dtype, kind, group_size = scaling
+    if dtype == FP4:
+        return quantize_mxfp4(values) if scaling == MXFP4 else quantize_nvfp4(values)
     if kind == "static":
         return cast(values.float() * 32, dtype), values.new_full((1,), 1 / 32, dtype=torch.float32)
     rounded, scales = group_quantize(values, dtype, group_size)
@@ -29,7 +33,7 @@ def quantized(values: Tensor, scaling: Scaling | None) -> tuple[Tensor, Tensor |
 
 def spoil(tensor: Tensor | None, where: Tensor) -> None:
     """Fills the rows that a [pages, page_size] mask picks with NaN."""
-    if tensor is not None and tensor.dim() == 3:
+    if tensor is not None and tensor.dim() >= 3:
         is_fnuz = tensor.dtype == torch.float8_e4m3fnuz
         raw(tensor)[where] = 0x80 if is_fnuz else 0xFF if tensor.itemsize == 1 else -1
 
@@ -126,7 +130,7 @@ def mla_score_error(a: Arguments) -> float:
     """0 unless queries and cache hold fp8 values of one format, with single scales."""
     fields = q_nope, q_pe, ckv, kpe = a["q_nope"], a["q_pe"], a["ckv_cache"], a["kpe_cache"]
     dtypes = {field.dtype for field in fields if field is not None and field.shape[-1]}
-    has_groups = any(getattr(a.get(name), "ndim", 0) == 3 for name in ("q_scale", "ckv_scale"))
+    has_groups = any(getattr(a.get(name), "ndim", 0) >= 3 for name in ("q_scale", "ckv_scale"))
     if len(dtypes) > 1 or q_nope.itemsize > 1 or has_groups:
         return 0
     q = reference.whole_rows(q_nope, q_pe, a["q_scale"], a["q_scale"], (slice(None),))
@@ -146,7 +150,8 @@ def run_and_check_mla(arguments: Arguments) -> tuple[Tensor, Tensor]:
 
 def plan_for(arguments: Arguments) -> aiter_like.AttentionPlan:
     tokens, heads, _ = arguments["q_nope"].shape
-    shared = {k: arguments[k] for k in ("qo_indptr", "causal", "batch_invariant") if k in arguments}
+    names = "qo_indptr", "causal", "window_left", "window_right", "batch_invariant"
+    shared = {name: arguments[name] for name in names if name in arguments}
     return aiter_like.plan_attention(
         arguments["kv_lens"], num_tokens=tokens, num_heads=heads, **shared
     )

@@ -3,18 +3,19 @@
 import torch
 from torch import Tensor
 
-from aiter_like.testing.reference import group_dequantize, raw
+from aiter_like.testing.formats import dequantize
+from aiter_like.testing.reference import raw
 
 Scale = Tensor | float | None
 
 
 def rows_at(data: Tensor, scale: Scale, where: tuple[Tensor | slice, ...]) -> Tensor:
-    """`data[where]`, dequantised if it is fp8."""
+    """`data[where]`, dequantised if it has a scale."""
     rows = raw(data)[where].view(data.dtype)
     if data.itemsize == 2 or scale is None:
         return rows.double()
-    if isinstance(scale, Tensor) and scale.dim() == 3:
-        return group_dequantize(rows, raw(scale)[where].view(scale.dtype)).double()
+    if isinstance(scale, Tensor) and scale.dim() >= 3:
+        return dequantize(rows, raw(scale)[where].view(scale.dtype))
     return rows.double() * scale
 
 
@@ -27,6 +28,10 @@ def whole_rows(
 ) -> Tensor:
     rows = rows_at(latent, latent_scale, where)
     return rows if rope is None else torch.cat([rows, rows_at(rope, rope_scale, where)], -1)
+
+
+def value_dim(q: Tensor, q_pe: Tensor | None, includes_pe: bool) -> int:
+    return q.shape[-1] - (0 if includes_pe or q_pe is None else q_pe.shape[-1])
 
 
 def attend(
@@ -52,6 +57,9 @@ def mla_attention(
     qo_indptr: Tensor | None = None,
     kv_indptr: Tensor | None = None,
     causal: bool = True,
+    window_left: int = -1,
+    window_right: int = -1,
+    logits_soft_cap: float | None = None,
     q_scale: Scale = None,
     ckv_scale: Scale = None,
     kpe_scale: Scale = None,
@@ -61,7 +69,7 @@ def mla_attention(
     """The output and lse."""
     device, page_size = q_nope.device, ckv_cache.shape[1]
     q = whole_rows(q_nope, q_pe, q_scale, q_scale, (slice(None),))
-    width = q.shape[-1] if value_includes_pe else q_nope.shape[-1]
+    width = value_dim(q, q_pe, value_includes_pe)
     out, lse = q.new_zeros(*q.shape[:2], width), q.new_full(q.shape[:2], -torch.inf)
     starts = range(len(kv_lens) + 1) if qo_indptr is None else qo_indptr.tolist()
     for request, length in enumerate(kv_lens.tolist()):
@@ -71,9 +79,13 @@ def mla_attention(
         where = (listed[position // page_size].long(), position % page_size)
         keys = whole_rows(ckv_cache, kpe_cache, ckv_scale, kpe_scale, where)
         mine = slice(starts[request], starts[request + 1])
-        later_queries = torch.arange(len(q[mine]), device=device).flip(0) * causal
-        visible = position < length - later_queries[:, None]
-        out[mine], lse[mine] = attend(sm_scale * q[mine] @ keys.T, keys[:, :width], visible, sinks)
+        ahead = position - torch.arange(length - len(q[mine]), length, device=device)[:, None]
+        visible = (ahead <= 0) if causal else (ahead <= window_right) | (window_right < 0)
+        visible &= (ahead >= -window_left) | (window_left < 0)
+        scores = sm_scale * q[mine] @ keys.T
+        if logits_soft_cap:
+            scores = logits_soft_cap * (scores / logits_soft_cap).tanh()
+        out[mine], lse[mine] = attend(scores, keys[:, :width], visible, sinks)
     return out, lse
 
 

@@ -1,5 +1,6 @@
 """Rows for sparse MLA, where each query sees 2,048 random keys. Decode draws them from 2^20 keys in
-FlashMLA's fp8 layout for queries of 576, or in `sparse512` rows of 512. Prefill has bf16 keys."""
+FlashMLA's fp8 layout for queries of 576, or in `sparse512` rows of 512, unless the name has
+another. Prefill has bf16 keys."""
 
 from functools import cache, partial
 
@@ -12,7 +13,7 @@ from aiter_like.bench.workloads import PEER_ERROR_LIMITS, in_words, row_error, s
 from aiter_like.device import best_device
 from aiter_like.testing.mla.cases import assert_attention_matches
 from aiter_like.testing.sparse.cases import (
-    FLASHMLA_LAYOUTS,
+    PACKED_LAYOUTS,
     expected_sparse,
     pack,
     sparse_arguments,
@@ -24,20 +25,20 @@ _ENTRIES = 2048
 def sparse(
     layout: str | None, batch: int, heads: int, queries: int, keys: int = 1 << 20
 ) -> Workload:
-    device, options, tokens = best_device(), FLASHMLA_LAYOUTS.get(layout, {}), batch * queries
+    device, options, tokens = best_device(), PACKED_LAYOUTS.get(layout, {}), batch * queries
     a = sparse_arguments(device, tokens, _ENTRIES, keys=keys, heads=heads, page_size=64, **options)
     if layout:
         packed = pack(a, layout)
-        key_bytes = packed.shape[-1]
+        key_bytes = packed.shape[-1] + 128 * (layout == "mxfp4")
         peers = vllm_peers.peer("FlashMLA", vllm_peers.flashmla_sparse_decode, a, packed, batch)
-        peers = peers if heads in (64, 128) else []
+        peers = peers if heads in (64, 128) and layout in ("flashmla_v32", "flashmla_v4") else []
     else:
         key_bytes, peers = 1152, vllm_peers.peer("FlashMLA", vllm_peers.flashmla_sparse_prefill, a)
     lens = torch.full((tokens,), _ENTRIES, device=device)
     plan = aiter_like.plan_attention(lens, num_tokens=tokens, num_heads=heads)
     run = partial(aiter_like.sparse_mla_attention, **a, plan=plan)
     chosen = sample([queries] * batch, device)[0]
-    few = a | {name: a[name][chosen] for name in ("q_nope", "q_pe", "slots")}
+    few = a | {name: a[name][chosen] for name in ("q_nope", "q_pe", "slots") if a[name] is not None}
     expected = cache(partial(expected_sparse, few))
 
     def check() -> None:
@@ -46,7 +47,7 @@ def sparse(
         assert result[0].isfinite().all(), "the output is not finite"
         assert_attention_matches([x[chosen] for x in result], expected()[:2])
 
-    rows, width = tokens * heads, a["q_nope"].shape[-1] + 64
+    rows, width = tokens * heads, a["q_nope"].shape[-1] + options.get("rope_dim", 64)
     return Workload(
         run=run,
         check=check,
@@ -81,4 +82,9 @@ ROWS = [
     Row("sparse512-b128-h128-q2", _decode("v4", 128, 128, 2), 315),
     Row("sparse512-b128-h64-q1", _decode("v4", 128, 64, 1), 100),
     Row("sparse512-b8-h64-q1", _decode("v4", 8, 64, 1), 18),
+    *(
+        Row(f"sparse-{name}-b128-h64-q1", _decode(name, 128, 64, 1))
+        for name in ("v32_fp4", "v41", "v41_fp4")
+    ),
+    Row("sparse-mxfp4-b128-h64-q1", partial(sparse, "mxfp4", 128, 64, 1)),
 ]

@@ -7,20 +7,31 @@ from torch import Tensor
 
 import aiter_like
 from aiter_like.ops.kv_cache.formats import PACKED
-from aiter_like.testing.mla.cases import Arguments, assert_attention_matches, mla_arguments, spoil
-from aiter_like.testing.reference import raw
+from aiter_like.testing.mla.cases import (
+    MXFP4,
+    NVFP4,
+    Arguments,
+    assert_attention_matches,
+    mla_arguments,
+    spoil,
+)
+from aiter_like.testing.reference import cast, raw
 from aiter_like.testing.sparse import reference
 
 CACHE_FIELDS = ("ckv_cache", "kpe_cache", "ckv_scale", "kpe_scale")
 
-# What `mla_arguments` needs in order to make the fields of FlashMLA's layouts.
-FLASHMLA_LAYOUTS: dict[Any, Arguments] = {
+# What `mla_arguments` needs in order to make the fields of each packed layout.
+PACKED_LAYOUTS: dict[Any, Arguments] = {
     "flashmla_v32": {"cache_scaling": (torch.float8_e4m3fn, "fp32", 128)},
     "flashmla_v4": {
         "cache_scaling": (torch.float8_e4m3fn, "e8m0", 64),
         "latent_dim": 448,
         "value_includes_pe": True,
     },
+    "flashmla_v32_fp4": {"cache_scaling": NVFP4},
+    "flashmla_v41": {"cache_scaling": (torch.float8_e4m3fn, "e8m0", 32), "rope_dim": 0},
+    "flashmla_v41_fp4": {"cache_scaling": NVFP4, "rope_dim": 0},
+    "mxfp4": {"cache_scaling": MXFP4},
 }
 
 
@@ -58,11 +69,15 @@ def as_extra(a: Arguments) -> aiter_like.ExtraKeys:
 
 
 def pack(a: Arguments, layout: Any) -> Tensor:
-    """Moves the cache into one of FlashMLA's layouts, leaving views of it in `a`."""
+    """Moves the cache into a packed layout, leaving views of it in `a`."""
     entry = PACKED[layout].entry
-    packed: Tensor = a["ckv_cache"].new_empty((*a["ckv_cache"].shape[:2], 1, entry))
+    packed: Tensor = raw(a["ckv_cache"]).new_empty((*a["ckv_cache"].shape[:2], 1, entry))
     for name, view in aiter_like.split_mla_cache(packed, layout)._asdict().items():
-        raw(view).copy_(raw(a[name]))
+        if view is None:
+            continue
+        if name == "kpe_cache" and view.itemsize == 1:
+            a["kpe_cache"], a["kpe_scale"] = cast(a["kpe_cache"].float(), view.dtype), 1.0
+        raw(view).copy_(raw(a[name]).reshape(view.shape))
         a[name] = view
     return packed
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from aiter_like.ops.attention.sparse import ExtraKeys
-from aiter_like.testing.mla.reference import Scale, attend, whole_rows
+from aiter_like.testing.mla.reference import Scale, attend, value_dim, whole_rows
 
 
 def _listed(keys: ExtraKeys, token: int) -> Tensor:
@@ -32,7 +32,7 @@ def sparse_mla_attention(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, lse and largest logits."""
     q = whole_rows(q_nope, q_pe, q_scale, q_scale, (slice(None),))
-    width = q.shape[-1] if value_includes_pe else q_nope.shape[-1]
+    width = value_dim(q, q_pe, value_includes_pe)
     out, lse = q.new_zeros(*q.shape[:2], width), q.new_full(q.shape[:2], -torch.inf)
     top = lse.clone()
     lists = ExtraKeys(ckv_cache, kpe_cache, slots, slot_lens, ckv_scale, kpe_scale), extra

@@ -18,10 +18,10 @@ template <class P> using CdnaM64 = CdnaMlaM64<P, kMlaTilesInLds, M64Values<P>, M
 
 template <class X, class Params, Features kKeySource>
 using MlaTable = MlaTableOf<X, Params, kKeySource,
-  Fp8Row<1, PortableM16, kM16 | kShortRuns, kKeySource != kSlotList>,
-     Row<1, PortableM16, kM16 | kShortRuns | kAnyFormat | kFp8Queries>,
-  Fp8Row<2, CdnaM64,     kM64 | kShortRuns, kKeySource != kSlotList>,
-     Row<2, CdnaM64,     kM64 | kShortRuns | kAnyFormat | kFp8Queries>>;
+  Fp8Row<1, PortableM16, kM16 | kShortRuns | kIrregularRows, kKeySource != kSlotList>,
+     Row<1, PortableM16, kM16 | kAnyMlaRows | kMlaScoreOptions<kKeySource>>,
+  Fp8Row<2, CdnaM64,     kM64 | kInvariant | kShortRuns | kIrregularRows, kKeySource != kSlotList>,
+     Row<2, CdnaM64,     kM64 | kInvariant | kAnyMlaRows | kMlaScoreOptions<kKeySource>>>;
 // clang-format on
 
 }  // namespace aiter_like

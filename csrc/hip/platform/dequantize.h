@@ -1,8 +1,10 @@
-// 16 e4m3 values times their scale, rounded to bf16 in few instructions. Vector instructions limit
-// fp8 MLA, and this is the largest share of them. cuda/platform/dequantize.h is its twin.
+// Quantised values times their scale, rounded to bf16 in few instructions. Vector instructions
+// limit fp8 MLA, and this is the largest share of them. cuda/platform/dequantize.h is its twin.
 #pragma once
 
-#include "kernels/common/fp8.h"
+#include <native_e2m1.h>
+
+#include "kernels/common/fp4.h"
 
 namespace aiter_like {
 
@@ -80,6 +82,21 @@ AL_DEVICE void with_dequantizer(const Floats<kCount>& scales, DType dtype, auto 
   use([&](const Packed<fp8, 16>& values, float scale) {
     return narrow<X>(from_e4m3(values, dtype) * scale);
   });
+}
+
+// The scale is e8m0 or e4m3, so a product has at most six bits.
+template <class X>
+AL_DEVICE Packed<X, 8> scaled_e2m1(uint32_t codes, float scale, bool is_e8m0) {
+  if (kHasNativeE2M1 && is_e8m0) {
+    return {amdgcn::e2m1_pair_to<X, 0>(codes, scale), amdgcn::e2m1_pair_to<X, 1>(codes, scale),
+            amdgcn::e2m1_pair_to<X, 2>(codes, scale), amdgcn::e2m1_pair_to<X, 3>(codes, scale)};
+  }
+  const Floats<8> values = from_e2m1(codes) * scale;
+  if constexpr (kRoundsInHardware || std::is_same_v<X, fp16>) return narrow<X>(values);
+  Packed<X, 8> run;
+  AL_UNROLL
+  for (int i = 0; i < 4; ++i) run.word[i] = truncate_pair({values[2 * i], values[2 * i + 1]});
+  return run;
 }
 
 }  // namespace aiter_like

@@ -28,36 +28,62 @@ inline DType operand_dtype(std::initializer_list<SourceTensors> sources, const T
   return is_16_bit(out) ? out.dtype : DType::kBF16;
 }
 
-inline RowField checked_field(const TensorView& data, const OptionalTensor& scale,
-                              const char* scale_name, DType dtype) {
+inline bool is_quantized(const TensorView& t) {
+  return is_fp8(t.dtype) || t.dtype == DType::kE2M1x2;
+}
+
+inline int values_per_element(const TensorView& t) { return t.dtype == DType::kE2M1x2 ? 2 : 1; }
+
+// [outer, inner, groups], or with the groups in fours, [outer, inner, groups / 4, 4].
+inline void add_group_scales(RowField& field, const TensorView& data, const TensorView& scale) {
   using enum DType;
-  check(data).dtype({dtype, kE4M3, kE4M3Fnuz}).dense_rows(16 / data.item_bytes);
-  const int width = data.size(2);
-  RowField field{strided<2>(data), {}, FastDiv::by(width), width};
-  if (!is_fp8(data.dtype)) return field;
-  check(data).require(scale.has_value(), "come with ", scale_name, ", since it is fp8");
-  if (scale->rank < 3) {
-    check(*scale).one_element().dtype({kF32});
-    field.scales = {scale->data, {}, kF32};
-    return field;
-  }
-  check(*scale).shape({data.size(0), data.size(1), any("groups")}).dtype({kF32, kE8M0, kU8});
-  const int64_t groups = scale->size(2);
-  check(*scale).require(groups > 0 && width % (groups * kMLALeastGroup) == 0, "cut ", data.name,
-                        "'s ", width, " columns into equal groups of a multiple of ",
-                        kMLALeastGroup, ", got ", groups, " groups");
-  field.scales = strided<3>(*scale);
-  field.group_size = FastDiv::by(width / groups);
+  const Dim outer = data.size(0), inner = data.size(1);
+  const bool is_in_fours = scale.rank == 4;
+  is_in_fours ? check(scale).shape({outer, inner, any("groups/4"), 4})
+              : check(scale).shape({outer, inner, any("groups")});
+  check(scale).dtype({field.is_fp4() ? kE4M3 : kF32, kE8M0, kU8});
+  const int64_t groups = scale.size(2) * (is_in_fours ? 4 : 1);
+  const int least = field.is_fp4() ? kMLALeastGroup : 2 * kMLALeastGroup;
+  check(scale).require(groups > 0 && field.width % (groups * least) == 0, "cut ", data.name, "'s ",
+                       field.width, " columns into equal groups of a multiple of ", least, ", got ",
+                       groups, " groups");
+  const auto bytes = [&](int axis) { return scale.stride(axis) * scale.item_bytes; };
+  const int64_t skip = is_in_fours ? bytes(2) - 4 * bytes(3) : 0;
+  check(scale).require(std::abs(skip) < 1 << 20, "keep a row's scales within 1 MiB");
+  field.scales = {scale.data, {bytes(0), bytes(1), bytes(-1)}, scale.dtype};
+  field.scale_skip = skip;
+  field.group_size = FastDiv::by(field.width / groups);
+  field.has_packed_scales = field.width == kMLAMaxLatent && groups == 16 && !is_in_fours &&
+                            scale.item_bytes == 1 && scale.dtype != kE4M3 &&
+                            has_dense_rows(scale, 8);
+}
+
+inline RowField checked_field(const TensorView& data, const OptionalTensor& scale,
+                              const char* scale_name) {
+  check(data).dense_rows(16 / data.item_bytes);
+  const int width = data.size(2) * values_per_element(data);
+  RowField field{
+      strided<2>(data), {}, FastDiv::by(width), width, int(data.size(2) * data.item_bytes)};
+  if (!is_quantized(data)) return field;
+  check(data).require(scale.has_value(), "come with ", scale_name, ", since it is ",
+                      field.is_fp4() ? "fp4" : "fp8");
+  if (scale->rank >= 3 || field.is_fp4()) return add_group_scales(field, data, *scale), field;
+  check(*scale).one_element().dtype({DType::kF32});
+  field.scales = {scale->data, {}, DType::kF32}, field.has_single_scale = true;
   return field;
 }
 
 inline RowSource checked_source(const SourceTensors& t, Dim outer, Dim inner, Dim latent_dim,
                                 Dim rope_dim, DType dtype) {
-  check(t.latent).shape({outer, inner, latent_dim});
-  check(t.latent).require(is_fp8(t.latent.dtype) || !t.latent_scale, "be fp8 if ",
+  using enum DType;
+  const bool is_fp4 = t.latent.dtype == kE2M1x2;
+  check(t.latent)
+      .shape({outer, inner, is_fp4 ? Dim("latent_dim/2", latent_dim / 2) : latent_dim})
+      .dtype({dtype, kE4M3, kE4M3Fnuz, kE2M1x2});
+  check(t.latent).require(is_quantized(t.latent) || !t.latent_scale, "be fp8 or fp4 if ",
                           t.latent_scale_name, " is given, got ", t.latent.dtype);
   check(t.latent).require(t.rope || rope_dim == 0, "come with a rope part of ", rope_dim);
-  RowSource source{checked_field(t.latent, t.latent_scale, t.latent_scale_name, dtype), {}};
+  RowSource source{checked_field(t.latent, t.latent_scale, t.latent_scale_name), {}};
   const bool has_rope_scale = t.rope_scale && &t.rope_scale != &t.latent_scale;
   if (has_rope_scale) check(*t.rope_scale).one_element().dtype({DType::kF32});
   if (!t.rope) return source;
@@ -68,8 +94,9 @@ inline RowSource checked_source(const SourceTensors& t, Dim outer, Dim inner, Di
                            " is given, got ", t.rope->dtype);
   }
   if (rope_dim == 0) return source;
+  check(*t.rope).dtype({dtype, kE4M3, kE4M3Fnuz});
   if (is_fp8(t.rope->dtype) && t.rope_scale) check(*t.rope_scale).one_element();
-  source.rope = checked_field(*t.rope, t.rope_scale, t.rope_scale_name, dtype);
+  source.rope = checked_field(*t.rope, t.rope_scale, t.rope_scale_name);
   return source;
 }
 
@@ -81,14 +108,15 @@ inline QueryDims checked_query_dims(const Call& call, const TensorView& q_nope,
                                     const OptionalTensor& q_pe, const TensorView& out,
                                     double sm_scale, bool value_includes_pe) {
   using enum DType;
-  const auto [tokens, heads, latent] = check(q_nope).dims("tokens", "heads", "latent_dim");
+  const auto [tokens, heads, elements] = check(q_nope).dims("tokens", "heads", "latent_dim");
+  const Dim latent("latent_dim", elements * values_per_element(q_nope));
   check(q_nope)
-      .dtype({kBF16, kF16, kE4M3, kE4M3Fnuz})
+      .dtype({kBF16, kF16, kE4M3, kE4M3Fnuz, kE2M1x2})
       .require(latent > 0 && latent <= kMLAMaxLatent && latent % 64 == 0,
                "have a width that is a multiple of 64, up to ", kMLAMaxLatent, ", got ",
                latent.size);
   check(out).dtype(k16Bit);
-  if (!is_fp8(q_nope.dtype)) check(out).dtype_of(q_nope);
+  if (!is_quantized(q_nope)) check(out).dtype_of(q_nope);
   const Dim rope("rope_dim", q_pe ? check(*q_pe).dims("tokens", "heads", "rope_dim")[2].size : 0);
   call.require(rope == 0 || rope == 32 || rope == 64, "q_pe must be 0, 32 or 64 wide, got ",
                rope.size);
@@ -107,19 +135,50 @@ inline ScheduleShape mla_shape(const Call& call, const Requests& requests, const
   return shape;
 }
 
+// A call's schedules, and where each puts its results. All scratch is one allocation.
+struct Launches {
+  Plans plans;
+  AttentionOutput outputs[2];
+
+  static Launches of(const Call& call, const OptionalTensor& plan, const AttentionOutput& output,
+                     auto planning) {
+    Launches all;
+    if (plan) all.plans = BumpAllocator::lay_out(call, plan, planning);
+    return BumpAllocator::lay_out(call, {}, [&](BumpAllocator& memory) {
+      if (!plan) all.plans = planning(memory);
+      for (int i = 0; i < all.plans.count; ++i)
+        all.outputs[i] = with_partials(memory, output, all.plans.each[i]);
+      return all;
+    });
+  }
+};
+
 // Scales for groups of columns are part of a cache, where unused ones may hold anything.
 inline ScaleTensors single_scales(const Call& call,
                                   std::initializer_list<const OptionalTensor*> tensors) {
   return scale_tensors(call, tensors, 2);
 }
 
+// A scale can be deferred if it is common to all that a product sums.
+template <int kCaches>
+void defer_single_scales(MLACore<kCaches>& p, bool has_extra_cache) {
+  const bool spares_cache = has_extra_cache || p.output.width > p.sources[0].latent.width;
+  for (int source = p.kQueries; source <= (spares_cache ? p.kQueries : p.kCache); ++source) {
+    for (RowField* field : {&p.sources[source].latent, &p.sources[source].rope}) {
+      if (!field->has_single_scale) continue;
+      field->scale_mask = 0xFF800000, p.defers_scales = true;
+    }
+  }
+}
+
 // The tile and the element formats.
 template <int kCaches>
 Features mla_features(const MLACore<kCaches>& p) {
   Features features = tile_feature(p.schedule.shape.tile_rows);
-  for (const auto& [latent, rope] : p.sources)
-    features |=
-        format_feature(latent.data.dtype) | (rope.width ? format_feature(rope.data.dtype) : 0);
+  for (const auto& [latent, rope] : p.sources) {
+    features |= latent.is_fp4() ? kE2M1Rows : format_feature(latent.data.dtype);
+    if (rope.width) features |= format_feature(rope.data.dtype);
+  }
   return features;
 }
 

@@ -152,7 +152,8 @@ inline AttentionOutput with_partials(BumpAllocator& memory, AttentionOutput outp
                         : shape.log2_segment   ? shape.most_segment_rows()
                         : plan.may_split       ? 2 * shape.cta_groups
                                                : 0) *
-                       shape.partial_rows;
+                           shape.partial_rows +
+                       shape.staged_rows;
   output.partial_out = memory.take<bf16>(rows * output.width);
   output.partial_lse = memory.take<float>(rows);
   output.fold_state = memory.take<float>(int64_t{shape.blocks()} * shape.fold_floats);

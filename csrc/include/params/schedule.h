@@ -60,6 +60,7 @@ struct ScheduleShape {
   int partial_rows = tile_rows * group_ctas;  // that a step of `WorkItem::partial` stands for
   int log2_segment = 0;                       // of the shortest segment's keys, if there are any
   int fold_floats = 0;                        // of scratch, for each CTA to fold its segments in
+  int staged_rows = 0;                        // further partial rows, which no merge reads
 
   AL_HOST_DEVICE int work_tile_rows() const { return tile_rows * group_ctas; }
   AL_HOST_DEVICE int blocks() const { return cta_groups * group_ctas; }

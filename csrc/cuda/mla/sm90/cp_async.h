@@ -37,7 +37,7 @@ struct Sm90MlaCpAsync {
   static AL_DEVICE void run_qk(const Params& p, Shared& shared) {
     PipelineState<kKeyStages> state;
     uint32_t query_parity = 0;
-    for_each_tile(p, [&](const CtaTile& tile, int item) {
+    MlaTiles<Policy>::for_each(p, [&](const CtaTile& tile, int item) {
       QkSoftmax<Policy> softmax(p, tile);
       shared.metadata[kQueryStage].full.wait(query_parity);
       query_parity ^= 1;
@@ -50,11 +50,13 @@ struct Sm90MlaCpAsync {
         const Span span;
         typename QkSoftmax<Policy>::Scores scores;
         multiply_stages<X>(scores, shared.stages[kQueryStage], stage, p.row_width(), held);
+        if constexpr (Format::kHasFp8)
+          apply_deferred_scales<X>(p, shared.deferred, scores, shared.stages[kQueryStage], stage);
         if (left == 0) arrive(shared.empty[kQueryStage]);
 
         softmax.step(p, item, scores, stage, metadata);
         if (left == 0) [[unlikely]]
-          softmax.finish(p, item, shared.normalize);
+          softmax.finish(p, item, shared.normalize, Format::kHasFp8 ? shared.deferred.value : 1);
         ptx::fence_async_proxy();
         arrive(metadata.has_probs);
         span.end(p.profiler, Profiler::kCompute, threadIdx.x == 2 * kWarpgroup);
@@ -65,15 +67,15 @@ struct Sm90MlaCpAsync {
 
   static AL_DEVICE void run_pv(const Params& p, Shared& shared, int half) {
     PipelineState<kKeyStages> state;
-    for_each_tile(p, [&](const CtaTile& tile, int item) {
-      PvAccumulator<X, 2> output;  // ptxas refuses the widest wgmma in a block of 512 threads
+    MlaTiles<Policy>::for_each(p, [&](const CtaTile& tile, int item) {
+      PvAccumulator<Policy, 2> output;  // ptxas refuses the widest wgmma in a block of 512 threads
       for (int left = key_tiles(tile); left-- > 0; state.advance()) {
         StageMetadata& metadata = shared.metadata[state.stage];
         metadata.has_probs.wait(state.parity);
-        output.add(half, shared.stages[state.stage], metadata, left == 0, shared.normalize);
+        output.add(p, half, shared.stages[state.stage], metadata, left == 0, shared.normalize);
         arrive(shared.empty[state.stage]);
       }
-      output.store(p, half, item);
+      output.finish(p, half, item);
     });
   }
 

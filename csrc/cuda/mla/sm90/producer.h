@@ -1,6 +1,6 @@
 // A producer warpgroup for rows that lie anywhere and in any format: 16-bit rows
-// with cp.async, and fp8 rows through its registers. Queries have a stage of their own, and keys go
-// round two more.
+// with cp.async, and quantised rows through its registers. Queries have a stage of their own, and
+// keys go round two more.
 //
 // A warp that has its scheduler to itself takes about five cycles for each dependent instruction.
 // So whatever depends on the format is settled before a loop over tiles, not in it.
@@ -16,6 +16,7 @@ struct ProducerStages {
   MLAStage stages[kKeyStages + 1];
   StageMetadata metadata[kKeyStages + 1];
   Barrier empty[kKeyStages + 1];
+  ProductScales deferred;  // is there once the first queries are
 
   // For the whole block. One warpgroup frees the queries, and `key_users` threads the keys.
   AL_DEVICE void prepare(int width, int key_users) {
@@ -44,25 +45,27 @@ class MlaProducer {
 
   AL_DEVICE void run() {
     const bool loads_queries = kProducers == 1 || state_.stage == 1;
+    if (Format::kHasFp8 && loads_queries && threadIdx.x % kWarpgroup == 0)
+      shared_.deferred = ProductScales::deferred(p);
     int others = kProducers == 1 ? 0 : state_.stage;  // tiles before this producer's next
-    for_each_tile(p, [&](const CtaTile& tile, int) {
-      const Keys keys(p, tile, tile.key_end);
+    MlaTiles<Policy>::for_each(p, [&](const CtaTile& tile, int) {
       int key = uniform(tile.key_begin);
       const int end = key + key_tiles(tile) * MLAStage::kRows;
-      Walk ahead(p, keys, key, others);
+      Walk walk{Keys(p, tile, tile.key_end)};
+      walk.start(p, key, others);
 
       // The queries, and then the keys of each source in turn.
       Run run{Params::kQueries, loads_queries, query_index(p, tile, row())};
       for (;;) {
-        if (kProducers == 1 || run.tiles > 0) load(run);
+        if (kProducers == 1 || run.tiles > 0) load(run, walk);
         sync_wave();  // without these two, ptxas takes the whole producer to be divergent
         if (key >= end) return;
-        if (run.source != Params::kQueries) ahead = Walk(p, keys, key, others);
-        const int run_end = min(end, keys.source_end(p, ahead.source));
+        if (run.source != Params::kQueries) walk.start(p, key, others);
+        const int run_end = min(end, Keys::source_end(p, walk.source));
         const int tiles = uint32_t(run_end - key) / MLAStage::kRows;
-        const RowIndex first = ahead.next(p);
+        const RowIndex first = walk.next(p);
         sync_wave();
-        run = {ahead.source, (tiles - others + kProducers - 1) / kProducers, first, ahead};
+        run = {walk.source, (tiles - others + kProducers - 1) / kProducers, first};
         key = run_end, others = (others - tiles) & (kProducers - 1);
       }
     });
@@ -77,11 +80,9 @@ class MlaProducer {
     int source = Params::kCache, key = 0;
     PendingIndex entry;
 
-    Walk() = default;
-    AL_DEVICE Walk(const Params& p, const Keys& keys, int first_key, int skipped_tiles)
-        : keys(keys),
-          source(keys.source(p, first_key)),
-          key(first_key + skipped_tiles * MLAStage::kRows + row()) {
+    AL_DEVICE void start(const Params& p, int first_key, int skipped_tiles) {
+      source = Keys::source(p, first_key);
+      key = first_key + skipped_tiles * MLAStage::kRows + row();
       look_up(p);
     }
 
@@ -104,10 +105,9 @@ class MlaProducer {
   struct Run {
     int source, tiles;
     RowIndex first;
-    Walk rest;
   };
 
-  AL_DEVICE void load(Run& run) {
+  AL_DEVICE void load(const Run& run, Walk& walk) {
     const RowSource& from = p.sources[run.source];
     const bool is_query = run.source == Params::kQueries;
     if (is_query && uniform(first_gathered_row()) >= kQueryRows) {
@@ -115,8 +115,12 @@ class MlaProducer {
       return publish(is_query, false);
     }
     RowAddresses rows = RowAddresses::of(from, run.first);
-    if (Format::kHasFp8 && HeldFp8<X, 0>::suits(from.latent))
-      return load_fp8(run, from, rows, is_query);
+    if (Format::kHasFp8 && from.rope.data.dtype != DType::kE4M3Fnuz) {
+      if (HeldFp8<X, 0>::suits(from.latent)) [[likely]]
+        return load_held<HeldFp8>(run, walk, from, rows, is_query);
+      if (HeldFp4<X, 0>::suits(from.latent))
+        return load_held<HeldFp4>(run, walk, from, rows, is_query);
+    }
 
     AL_NO_UNROLL
     for (int left = run.tiles; left > 0; --left) {
@@ -125,35 +129,37 @@ class MlaProducer {
       const FieldCopy rope = FieldCopy::of_rope(from.rope, rows);
       MLAStage& stage = await_stage(is_query);
       rope.start_rope(from, stage);
-      if (Format::is_fp8(from.latent.data.dtype)) [[unlikely]] {
+      if (Format::kHasFp8 && from.latent.is_quantized()) [[unlikely]] {
         dequantize_any_latent<X>(from.latent, rows, stage);
       } else {
         latent.start_latent(from, stage);
       }
       if (Format::is_fp8(from.rope.data.dtype)) [[unlikely]]
-        dequantize_copied_rope<X>(from, stage);
+        dequantize_copied_rope<X>(from, from.rope.data.dtype, stage);
       publish(is_query, rows.exists());
-      if (left > 1) rows = RowAddresses::of(from, run.rest.next(p));
+      if (left > 1) rows = RowAddresses::of(from, walk.next(p));
       span.end(p.profiler, Profiler::kLoad, threadIdx.x % kWarpgroup == 0);
     }
   }
 
-  // Half of the fp8 rows are on their way while the other half are dequantised. ptxas makes a warp
+  // Half of the rows are on their way while the other half are dequantised. ptxas makes a warp
   // wait for all of its loads together, so a half is asked for only once the other has been
   // touched.
-  AL_DEVICE void load_fp8(Run& run, const RowSource& from, RowAddresses rows, bool is_query) {
+  template <template <class, int> class Held>
+  AL_DEVICE void load_held(const Run& run, Walk& walk, const RowSource& from, RowAddresses rows,
+                           bool is_query) {
     const bool leads_group = blockIdx.x % p.schedule.shape.group_ctas == 0;
-    HeldFp8<X, 0> upper;
+    Held<X, 0> upper;
     const auto scale_offsets = upper.scale_offsets(from.latent);
     upper.fetch(from.latent, rows, scale_offsets);
-    if (rows.exists()) rows.prefetch_fp8(from);
+    if (rows.exists()) rows.prefetch_quantized(from);
     AL_NO_UNROLL
     for (int left = run.tiles; left > 0; --left) {
       const Span span;
-      const RowAddresses ahead = RowAddresses::of(from, run.rest.next(p));
-      HeldFp8<X, 1> lower;
+      const RowAddresses ahead = RowAddresses::of(from, is_query ? RowIndex{} : walk.next(p));
+      Held<X, 1> lower;
       lower.fetch(from.latent, rows, scale_offsets);
-      if (leads_group && ahead.exists()) ahead.prefetch_fp8(from);
+      if (leads_group && ahead.exists()) ahead.prefetch_quantized(from);
       const FieldCopy rope = FieldCopy::of_rope(from.rope, rows);
       MLAStage& stage = await_stage(is_query);
       rope.start_rope(from, stage);
@@ -162,7 +168,7 @@ class MlaProducer {
       upper.fetch(from.latent, ahead, scale_offsets);
       lower.commit(from.latent, stage, 1);
       if (is_fp8(from.rope.data.dtype)) [[unlikely]]
-        dequantize_copied_rope<X>(from, stage);
+        dequantize_copied_rope<X>(from, kNativeE4M3, stage);
       publish(is_query, rows.exists());
       rows = ahead;
       span.end(p.profiler, Profiler::kLoad, threadIdx.x % kWarpgroup == 0);

@@ -3,8 +3,8 @@
 
 #include "kernels/attention/common/policy.h"
 #include "kernels/attention/common/profile.h"
-#include "kernels/attention/common/tile_scheduler.h"
 #include "kernels/attention/mla/scales.h"
+#include "kernels/attention/mla/tiles.h"
 #include "sm90/pipeline.h"
 
 namespace aiter_like {
@@ -70,7 +70,7 @@ AL_DEVICE int key_tiles(const CtaTile& tile) {
   return uniform(max(ceil_div(tile.key_end - tile.key_begin, MLAStage::kRows), 1));
 }
 
-// Follows a work item's key tiles, in one register, to know which of them the causal mask cuts.
+// Follows a work item's key tiles, in one register, to know which of them the mask may cut.
 template <class Mask>
 struct KeyTileCursor {
   int unmasked;  // keys from this tile's first to the end of the first row's range
@@ -78,7 +78,13 @@ struct KeyTileCursor {
   AL_DEVICE KeyTileCursor(const auto& p, const CtaTile& tile)
       : unmasked(uniform(Mask::range(p, tile, 0).end - tile.key_begin)) {}
 
-  AL_DEVICE bool is_cut() const { return Mask::kHidesKeys && unmasked < MLAStage::kRows; }
+  AL_DEVICE bool is_cut_at_end() const { return Mask::kHidesKeys && unmasked < MLAStage::kRows; }
+
+  // The last row's token is fewer than kRows after the first's.
+  AL_DEVICE bool is_cut_at_begin(const AttentionCore& p) const {
+    constexpr bool kHasWindow = std::is_same_v<typename Mask::Range, KeyRange<true>>;
+    return kHasWindow && uint32_t(unmasked + MLAStage::kRows) > uint32_t(p.requests.window_left);
+  }
 
   AL_DEVICE int first_key(const auto& p, const CtaTile& tile) const {
     return Mask::range(p, tile, 0).end - unmasked;
@@ -136,6 +142,43 @@ AL_DEVICE void multiply_stages(Sums& sums, const MLAStage& rows, const MLAStage&
   ptx::wgmma_commit();
   ptx::wgmma_wait<0>();
   ptx::pin(sums);
+}
+
+// For the result of `multiply_stages`.
+template <class X, class Sums>
+AL_DEVICE void apply_deferred_scales(const auto& p, const ProductScales& scales, Sums& sums,
+                                     const MLAStage& rows, const MLAStage& columns) {
+  if (!p.defers_scales) return;
+  scales.apply(sums, [&] {
+    const int rope = uint32_t(p.sources[0].latent.width) / SmemTileSw128::kColumns;
+    ptx::pin(sums);
+    ptx::wgmma_begin();
+    AL_UNROLL
+    for (int i = 0; i < MLAStage::kSteps; ++i) {
+      ptx::wgmma(X{}, sums, Descriptor::of(rows.address(rope)) + i * 32,
+                 Descriptor::of(columns.address(rope)) + i * 32);
+    }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    ptx::pin(sums);
+  });
+}
+
+// A real loop, which turns the scores round, needs few registers beside them.
+template <class ScoreMod, int kCount>
+AL_DEVICE void cap_scores(const auto& p, Array<Floats<kCount>, 2>& sums) {
+  if (!ScoreMod::has_cap(p)) [[likely]]
+    return;
+  auto runs = bit_cast<Array<Floats<4>, kCount / 2>>(sums);
+  AL_NO_UNROLL
+  for (int turn = 0; turn < kCount / 2; ++turn) {
+    Floats<4> first = runs[0];
+    ScoreMod::template cap<4>(first, p.sm_scale, p.soft_cap);
+    AL_UNROLL
+    for (int i = 1; i < kCount / 2; ++i) runs[i - 1] = runs[i];
+    runs[kCount / 2 - 1] = first;
+  }
+  sums = bit_cast<Array<Floats<kCount>, 2>>(runs);
 }
 
 }  // namespace aiter_like

@@ -75,14 +75,10 @@ struct Sm90MlaSwapAB {
       AL_UNROLL
       for (int i = 0; i < kLaneRows; ++i) {
         scores[i] = {products[0][i], products[1][i]};
-        if (ScoreMod::is_active(p)) {
-          const CtaTile tile = CtaTile::read(p, item);
-          ScoreMod::template apply<TransposedScores>(
-              p, tile, transposed_row(i), cursor.first_key(p, tile), p.sm_scale, scores[i]);
-        }
         apply_mask<TransposedScores>(scores[i], valid);
       }
-      if (cursor.is_cut() && valid >> max(cursor.unmasked, 0)) [[unlikely]] {
+      if (cursor.is_cut_at_begin(p) || (cursor.is_cut_at_end() && valid >> max(cursor.unmasked, 0)))
+          [[unlikely]] {
         const CtaTile tile = CtaTile::read(p, item);
         AL_UNROLL
         for (int i = 0; i < kLaneRows; ++i)
@@ -177,8 +173,8 @@ struct Sm90MlaSwapAB {
       const int mine = lane_id() % kRows;
       const OnlineSoftmax<OneLane> whole{shared.row_max[mine],
                                          sum(widen(load<4>(shared.sums[mine])))};
-      const float factor =
-          tile.finish_row(p, mine, whole.finish(p.sm_scale), threadIdx.x < kRows).factor;
+      const SoftmaxResult result = whole.finish(p.sm_scale, kHasFp8 ? shared.deferred.value : 1);
+      const float factor = tile.finish_row(p, mine, result, threadIdx.x < kRows).factor;
       Floats<kLaneRows> factors;
       AL_UNROLL
       for (int i = 0; i < kLaneRows; ++i) factors[i] = shuffle(factor, transposed_row(i));
@@ -239,7 +235,10 @@ struct Sm90MlaSwapAB {
         const uint64_t valid = metadata.valid;
         ptx::Accumulator<kRows> products;
         multiply_stages<X>(products, stage, shared.stages[kQueryStage], p.row_width());
+        if constexpr (kHasFp8)
+          apply_deferred_scales<X>(p, shared.deferred, products, stage, shared.stages[kQueryStage]);
         arrive(shared.empty[kQueryStage], left == 0);
+        cap_scores<ScoreMod>(p, products);
         const auto scores = attention.mask(p, item, products, valid);
         const float scale = p.sm_scale * kLog2E;
         if (is_first || attention.must_rescale(scores, scale))

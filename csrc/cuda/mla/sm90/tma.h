@@ -34,7 +34,7 @@ class RowCursor {
       return p.kCache;
     }
     while (next_item_ >= 0) {
-      const CtaTile tile = CtaTile::read(p, next_item_);
+      const CtaTile tile = MlaTiles<Policy>::read(p, next_item_);
       next_item_ = uniform(tile.next);
       if (uniform(tile.rows) <= 0) continue;
       place = query_index(p, tile, row(p.kQueries));
@@ -169,10 +169,12 @@ struct Sm90MlaTma {
 
   static AL_DEVICE Queries take_queries(Shared& shared, const Stage& stage) {
     Queries queries;
+    // Without `uniform`, each step's address would be held in a register for good.
+    const uint32_t tail = uniform(ptx::shared_address(&shared.query_tail));
     AL_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const uint32_t from = stage.address() + SmemTileSw128::ldmatrix_offset(step);
-      ptx::stmatrix(ptx::shared_address(&shared.query_tail) + SmemTileSw128::ldmatrix_offset(step),
+      ptx::stmatrix(tail + SmemTileSw128::ldmatrix_offset(step),
                     ptx::ldmatrix(from + kLastSubtile * SmemTileSw128::kBytes));
       AL_UNROLL
       for (int subtile = 0; subtile < kLastSubtile; ++subtile) {
@@ -198,7 +200,7 @@ struct Sm90MlaTma {
 
   static AL_DEVICE void run_qk(const TmaParams& p, Shared& shared) {
     PipelineState<kStages> state;
-    for_each_tile(p, [&](const CtaTile& tile, int item) {
+    MlaTiles<Policy>::for_each(p, [&](const CtaTile& tile, int item) {
       int left = key_tiles(tile);
       QkSoftmax<Policy> softmax(p, tile);
       shared.metadata[state.stage].full.wait(state.parity);
@@ -258,8 +260,8 @@ struct Sm90MlaTma {
     PipelineState<kStages> state{.parity =
                                      1};  // a lap early, which finds every stage free and fills it
     int idle_stages = kStages + 1;        // that lap, and the queries
-    for_each_tile(p, [&](const CtaTile& tile, int item) {
-      PvAccumulator<X, 1> output;
+    MlaTiles<Policy>::for_each(p, [&](const CtaTile& tile, int item) {
+      PvAccumulator<Policy, 1> output;
       for (int left = key_tiles(tile); left > 0; state.advance()) {
         Stage& stage = shared.stages[state.stage];
         StageMetadata& metadata = shared.metadata[state.stage];
@@ -268,13 +270,13 @@ struct Sm90MlaTma {
         if (idle_stages > 0) {
           --idle_stages;
         } else {
-          output.add(half, stage, metadata, --left == 0, shared.normalize);
+          output.add(p, half, stage, metadata, --left == 0, shared.normalize);
           ptx::sync_named<kPvOnly, 2 * kWarpgroup>();
         }
         refill(p, next, stage, metadata);
       }
       idle_stages = 1;
-      output.store(p, half, item);
+      output.finish(p, half, item);
     });
   }
 

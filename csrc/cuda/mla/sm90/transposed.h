@@ -10,10 +10,10 @@ AL_DEVICE int transposed_row(int i) {
   return AccumulatorLayout::lane_column() + AccumulatorLayout::column(i);
 }
 
-// S^T in the block's first warpgroup: every fourth lane has two keys of a row.
+// S^T in a warpgroup: every fourth lane has two keys of a row.
 struct TransposedScores {
   static AL_DEVICE int lane_key() {
-    return wave_id() * AccumulatorLayout::kRows + AccumulatorLayout::row(0);
+    return wave_id() % 4 * AccumulatorLayout::kRows + AccumulatorLayout::row(0);
   }
   static AL_DEVICE constexpr int key(int i) { return 8 * i; }
 
@@ -30,11 +30,11 @@ struct OneLane {
   static AL_DEVICE float row_reduce(float value, auto) { return value; }
 };
 
-// Rounds the first warpgroup's results, and turns them back into the rows of a subtile.
+// Rounds a warpgroup's results, and turns them back into the rows of a subtile.
 template <class T, int kLaneRows>
 AL_DEVICE void store_transposed(const Array<Floats<kLaneRows>, 2>& results, char* rows) {
-  const uint32_t mine =
-      SmemTileSw128::offset(lane_id() / 16 * 8 + lane_id() % 8, wave_id() * 2 + lane_id() / 8 % 2);
+  const uint32_t mine = SmemTileSw128::offset(lane_id() / 16 * 8 + lane_id() % 8,
+                                              wave_id() % 4 * 2 + lane_id() / 8 % 2);
   AL_UNROLL
   for (int step = 0; step < kLaneRows / 4; ++step) {
     ptx::stmatrix_transposed(

@@ -31,12 +31,11 @@ class QkSoftmax {
   // Turns the next tile's scores into P, and leaves that in its stage.
   AL_DEVICE void step(const Params& p, int item, Scores& scores, MLAStage& stage,
                       StageMetadata& metadata) {
-    if (ScoreMod::is_active(p) || ~metadata.valid || cursor_.is_cut()) [[unlikely]] {
-      const CtaTile tile = CtaTile::read(p, item);
+    cap_scores<ScoreMod>(p, scores);
+    if (~metadata.valid || cursor_.is_cut_at_end() || cursor_.is_cut_at_begin(p)) [[unlikely]] {
+      const CtaTile tile = MlaTiles<Policy>::read(p, item);
       AL_UNROLL
       for (int r = 0; r < 2; ++r) {
-        ScoreMod::template apply<Layout>(p, tile, tile_row(r), cursor_.first_key(p, tile),
-                                         p.sm_scale, scores[r]);
         apply_mask<Layout>(scores[r], metadata.valid & cursor_.in_range(p, tile, tile_row(r)));
       }
     }
@@ -56,14 +55,15 @@ class QkSoftmax {
   }
 
   // Stores each row's lse, and in `normalize` the factor for its output.
-  AL_DEVICE void finish(const Params& p, int item, float* normalize) const {
-    const CtaTile tile = CtaTile::read(p, item);
+  AL_DEVICE void finish(const Params& p, int item, float* normalize, float value_scale = 1) const {
+    const CtaTile tile = MlaTiles<Policy>::read(p, item);
     const bool is_writer = Layout::lane_column() == 0;
     AL_UNROLL
     for (int r = 0; r < 2; ++r) {
       max_logits_[r].template finish<Layout>(p, tile, tile_row(r), is_writer);
       const float factor =
-          tile.finish_row(p, tile_row(r), softmax_[r].finish(p.sm_scale), is_writer).factor;
+          tile.finish_row(p, tile_row(r), softmax_[r].finish(p.sm_scale, value_scale), is_writer)
+              .factor;
       if (is_writer) normalize[tile_row(r)] = factor;
     }
   }
@@ -75,14 +75,16 @@ class QkSoftmax {
 };
 
 // One PV warpgroup's half of a work item's output, in pieces of one wgmma's width.
-template <class X, int kPieces>
+template <class Policy, int kPieces>
 class PvAccumulator {
  public:
+  using X = typename Policy::Element;
+  using Tiles = MlaTiles<Policy>;
   static constexpr int kColumns = kMLAMaxValue / 2, kPieceColumns = kColumns / kPieces;
 
   // Adds a stage's P V. The QK warpgroup has filled `normalize` by the item's last stage.
-  AL_DEVICE void add(int half, const MLAStage& stage, const StageMetadata& metadata, bool is_last,
-                     const float* normalize) {
+  AL_DEVICE void add(const AttentionCore& p, int half, const MLAStage& stage,
+                     const StageMetadata& metadata, bool is_last, const float* normalize) {
     scale_rows(of_my_rows(metadata.rescale));
     const Descriptor probs = Descriptor::of(stage.address(MLAStage::kLastSubtile));
     const Descriptor values =
@@ -102,16 +104,23 @@ class PvAccumulator {
     Floats<2> factors{1, 1};
     if (is_last) {
       factors = of_my_rows(normalize);
-      ptx::arrive_named<kNormalizeWasRead, 3 * kWarpgroup>();
+      if (!Tiles::has_segments(p)) ptx::arrive_named<kNormalizeWasRead, 3 * kWarpgroup>();
     }
     ptx::wgmma_wait<0>();
     pin();
     if (is_last) scale_rows(factors);
   }
 
-  template <class Params>
-  AL_DEVICE void store(const Params& p, int half, int item) const {
-    const CtaTile tile = CtaTile::read(p, item);
+  // The QK warpgroup may not store another lse while a segment's is being folded.
+  AL_DEVICE void finish(const auto& p, int half, int item) const {
+    store(p, half, Tiles::read(p, item));
+    Tiles::template fold<2 * kWarpgroup>(p, item,
+                                         [] { ptx::sync_named<kPvOnly, 2 * kWarpgroup>(); });
+    if (Tiles::has_segments(p)) ptx::arrive_named<kNormalizeWasRead, 3 * kWarpgroup>();
+  }
+
+ private:
+  AL_DEVICE void store(const auto& p, int half, const CtaTile& tile) const {
     if (uniform(tile_row(0) >= tile.rows)) return;
     const Array<void*, 2> rows{tile.destination(p, tile_row(0)), tile.destination(p, tile_row(1))};
     AL_UNROLL
@@ -124,7 +133,6 @@ class PvAccumulator {
     }
   }
 
- private:
   // A row's four lanes trade pairs of values, so that each stores 16 bytes in one piece.
   static AL_DEVICE void store_row(X* row, DType dtype, int first, int width,
                                   const Floats<kColumns / 4>& values) {

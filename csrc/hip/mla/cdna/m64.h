@@ -144,8 +144,10 @@ struct CdnaMlaM64 {
   }
 
   static AL_DEVICE void run(const Params& p, Shared& shared) {
-    for_each_tile(p,
-                  [&](const CtaTile& tile, int) { process(p, shared, move_words(tile, uniform)); });
+    MlaTiles<Policy>::for_each(p, [&](const CtaTile& tile, int item) {
+      process(p, shared, move_words(tile, uniform));
+      Portable::fold(p, item);
+    });
   }
 };
 

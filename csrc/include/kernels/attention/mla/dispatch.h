@@ -17,7 +17,9 @@ void launch_in_instance<AL_INSTANCE>(const FamilyParams& p, const Stream& stream
 MLATile mla_tile(int64_t rows) {
   using Table = MlaKernels<bf16>;
   MLATile tile{};
-  const auto keep = [&]<class Found>(Found) { tile = Table::KernelOf<Found>::kTile; };
+  const auto keep = [&]<class Found>(Found) {
+    if constexpr (!Found::kNeeds) tile = Table::KernelOf<Found>::kTile;
+  };
   for (const Features size : {kM16, kM32, kM64}) {
     const auto suits = [&](Features has, Features needs) { return has & size && !needs; };
     if (Table::find(suits, keep) && rows <= tile.rows) break;
@@ -25,11 +27,7 @@ MLATile mla_tile(int64_t rows) {
   return tile;
 }
 
-void launch(const FamilyParams& given, const Stream& stream) {
-  FamilyParams p = given;
-#if AL_HOPPER_KERNELS
-  p.features = with_tma_format(p);
-#endif
+void launch(const FamilyParams& p, const Stream& stream) {
   with_16bit_type(p.dtype, [&]<class X>(X) { MlaKernels<X>::template launch<0>(p, stream); });
 }
 #endif

@@ -1,6 +1,6 @@
 // MLA on 16-row matrix instructions: mma.sync or MFMA, through the vendor's `WaveMatrix`.
 //
-// A block walks its keys 32 at a time. Each tile goes through registers, where fp8 is dequantised,
+// A block walks its keys 32 at a time. Each tile goes through registers, where it is dequantised,
 // into shared memory, and the next is in flight while this one is used. The queries come first, in
 // the same way, and then stay in registers.
 //
@@ -14,8 +14,8 @@
 #include "kernels/attention/common/accumulator.h"
 #include "kernels/attention/common/fp8_scores.h"
 #include "kernels/attention/common/profile.h"
-#include "kernels/attention/common/tile_scheduler.h"
 #include "kernels/attention/mla/row_loader.h"
+#include "kernels/attention/mla/tiles.h"
 #include "matrix.h"
 
 namespace aiter_like {
@@ -72,10 +72,7 @@ struct PortableMla {
   }
 
   static AL_DEVICE ProductScales scales_of(const Params& p) {
-    if constexpr (kIsFp8)
-      return ProductScales::of(p);
-    else
-      return {p.sm_scale};
+    return move_words(kIsFp8 ? ProductScales::whole(p) : ProductScales::deferred(p), uniform);
   }
 
   // What one wave computes.
@@ -86,6 +83,10 @@ struct PortableMla {
     WaveAccumulator<Matrix, kOutputs> accumulator;
     Array<typename Keys::MaxLogit, Matrix::kLaneRows> max_logits;
     Array<typename Mask::Range, Matrix::kLaneRows> ranges;
+
+    AL_DEVICE float score_scale(const Params& p) const {
+      return kIsFp8 ? p.sm_scale * scales.score : p.sm_scale;
+    }
 
     AL_DEVICE int first_row() const { return index / kColumnWaves % kRowWaves * Matrix::kRows; }
     AL_DEVICE int row(int r) const { return first_row() + Matrix::row(r); }
@@ -105,10 +106,11 @@ struct PortableMla {
       }
     }
 
-    AL_DEVICE Scores add_steps(Scores share, const Shared& shared, int first, int width) const {
+    AL_DEVICE Scores add_steps(Scores share, const Shared& shared, int first, int width,
+                               int first_column = 0) const {
       AL_UNROLL
       for (int i = 0; i < kSteps; ++i) {
-        if (i < first) continue;
+        if (i < first || step_column(i) < first_column) continue;
         if (step_column(i) >= width) break;
         KeyMatrix::template add_scores<kPitch>(share, query[i], &shared.tile[0][step_column(i)]);
       }
@@ -132,8 +134,13 @@ struct PortableMla {
       return share;
     }
 
-    AL_DEVICE Scores score(Shared& shared, int width) const {
-      const Scores share = score_share(shared, width);
+    AL_DEVICE Scores score(const Params& p, Shared& shared) const {
+      Scores share = score_share(shared, row_width(p));
+      if (!kIsFp8 && p.defers_scales) {
+        scales.apply(share, [&] {
+          share = add_steps(share, shared, 0, row_width(p), p.sources[0].latent.width);
+        });
+      }
       using Quads = Array<Floats<4>, sizeof(Scores) / 16>;
       Quads quads = bit_cast<Quads>(share);
       AL_UNROLL
@@ -157,7 +164,7 @@ struct PortableMla {
     }
 
     AL_DEVICE void attend(const Params& p, auto& shared, auto read_tile, int first_key) {
-      Scores scores = score(shared, row_width(p));
+      Scores scores = score(p, shared);
       const uint32_t valid = ballot(shared.exists[lane_id() % kKeys]);
       Array<uint32_t, Matrix::kLaneRows> visible;
       AL_UNROLL
@@ -166,11 +173,11 @@ struct PortableMla {
         if (ballot(!ranges[r].holds_all(first_key, kKeys))) [[unlikely]]
           visible[r] &= ranges[r].bits_from(first_key);
         if (ScoreMod::is_active(p))
-          ScoreMod::template apply<Matrix>(p, read_tile(), row(r), first_key, scales.score,
+          ScoreMod::template apply<Matrix>(p, read_tile(), row(r), first_key, score_scale(p),
                                            scores[r]);
       }
       const auto probs =
-          accumulator.softmax_step(scores, visible, scales.score,
+          accumulator.softmax_step(scores, visible, score_scale(p),
                                    [&](int r, const auto& masked) { max_logits[r].see(masked); });
       AL_UNROLL
       for (int i = 0; i < kOutputs; ++i) {
@@ -195,7 +202,7 @@ struct PortableMla {
       for (int r = 0; r < Matrix::kLaneRows; ++r) {
         max_logits[r].template finish<Matrix>(p, tile, row(r), is_writer);
         const auto [to, factor] = tile.finish_row(
-            p, row(r), accumulator.softmax[r].finish(scales.score, scales.value), is_writer);
+            p, row(r), accumulator.softmax[r].finish(score_scale(p), scales.value), is_writer);
         AL_UNROLL
         for (int i = 0; i < kOutputs; ++i) {
           auto values = accumulator.output[i][r];
@@ -207,8 +214,12 @@ struct PortableMla {
     }
   };
 
+  static AL_DEVICE void fold(const Params& p, int item) {
+    MlaTiles<Policy>::template fold<kThreads>(p, item, [] { sync_block(); });
+  }
+
   static AL_DEVICE void process(const Params& p, Shared& shared, const CtaTile& tile, int item) {
-    const auto reread = [&] { return CtaTile::read(p, item); };
+    const auto reread = [&] { return MlaTiles<Policy>::read(p, item); };
     const Keys keys(p, tile, tile.key_end);
     Array<typename Loader::Registers, kPasses> in_flight;
     Wave wave{scales_of(p)};
@@ -259,10 +270,12 @@ struct PortableMla {
       computing.end(p.profiler, Profiler::kCompute, threadIdx.x == 0);
     }
     wave.finish(p, reread());
+    fold(p, item);
   }
 
   static AL_DEVICE void run(const Params& p, Shared& shared) {
-    for_each_tile(p, [&](const CtaTile& tile, int item) { process(p, shared, tile, item); });
+    MlaTiles<Policy>::for_each(
+        p, [&](const CtaTile& tile, int item) { process(p, shared, tile, item); });
   }
 };
 

@@ -1,8 +1,7 @@
 // Moves MLA's rows through registers to shared memory, with kLanes lanes on a row.
-// fp8 is dequantised on the way, unless the products take it as it is.
+// They are dequantised on the way, unless the products take fp8 as it is.
 #pragma once
 
-#include "dequantize.h"
 #include "kernels/attention/common/fp8_scores.h"
 #include "kernels/attention/common/paged_keys.h"
 #include "kernels/attention/mla/scales.h"
@@ -22,8 +21,9 @@ AL_DEVICE void store_converted(X* to, const Fp8Run& values, auto convert) {
   store(to + 8 - first * 8, halves[1]);
 }
 
-// One field. With kIsTight, fp8's scales take registers that only 16-bit rows need. clang then
-// waits for every load before them.
+// One field. A lane has a scale for each run of 16 values, and a load of fp4 is two runs. With
+// kIsTight, the scales take registers that only 16-bit rows need. clang then waits for every load
+// before them.
 template <class X, int kLanes, int kMaxWidth, bool kHasGroups, bool kIsTight = false>
 class FieldLoader {
   static constexpr int kLoads = ceil_div(kMaxWidth, kLanes * 8), kFp8Loads = ceil_div(kLoads, 2);
@@ -40,16 +40,16 @@ class FieldLoader {
   AL_DEVICE explicit FieldLoader(const RowField& field) : field_(field) {
     AL_UNROLL
     for (int i = 0; i < kFp8Loads; ++i) {
-      const int column = (i * kLanes + lane()) * kFp8PerLoad;
-      scale_offsets_[i] = kHasGroups && has_load(i) ? scale_offset(field, column) : 0;
+      const int column = is_fp4_ ? fp4_column(i) : (i * kLanes + lane()) * kFp8PerLoad;
+      scale_offsets_[i] = kHasGroups && column < field.width ? scale_offset(field, column) : 0;
     }
   }
 
   AL_DEVICE void fetch(Registers& to, const char* row, const char* scales) const {
     const X* const mine = reinterpret_cast<const X*>(row) + lane() * 8;
     for_loads([&](int i) { to.held[i] = load<8>(mine + i * kLanes * 8); });
-    if (!has_fp8_) return;
-    has_e8m0_ ? fetch_scales<uint8_t>(to, scales) : fetch_scales<uint32_t>(to, scales);
+    if (!is_quantized_) return;
+    has_byte_scales_ ? fetch_scales<uint8_t>(to, scales) : fetch_scales<uint32_t>(to, scales);
   }
 
   // In place of `fetch`, for a row that does not exist.
@@ -57,19 +57,23 @@ class FieldLoader {
     to = {};
     AL_UNROLL
     for (int i = 0; i < kFp8Loads; ++i)
-      to.scale_bits(i) = !has_fp8_ ? 0 : has_e8m0_ ? 127 : bit_cast<uint32_t>(1.f);
+      to.scale_bits(i) = !is_quantized_ ? 0 : has_byte_scales_ ? 126 : bit_cast<uint32_t>(1.f);
   }
 
   // The whole wave calls this.
   AL_DEVICE void commit(Registers& from, X* row) const {
-    if (!has_fp8_)
+    if (!is_quantized_)
       return for_loads([&](int i) { store(row + (i * kLanes + lane()) * 8, from.held[i]); });
+    if constexpr (kHasGroups) {
+      if (is_fp4_) return commit_fp4(from, row);
+    }
     Floats<kFp8Loads> scales;
     AL_UNROLL
-    for (int i = 0; i < kFp8Loads; ++i) scales[i] = bit_cast<float>(from.scale_bits(i));
-    if (has_e8m0_) {
+    for (int i = 0; i < kFp8Loads; ++i)
+      scales[i] = bit_cast<float>(from.scale_bits(i) & field_.scale_mask);
+    if (has_byte_scales_) {
       AL_UNROLL
-      for (int i = 0; i < kFp8Loads; ++i) scales[i] = scale_value(field_, from.scale_bits(i));
+      for (int i = 0; i < kFp8Loads; ++i) scales[i] = E8M0{from.scale_bits(i)}.value();
     }
     with_dequantizer<X>(scales, field_.data.dtype, [&](auto dequantize) {
       AL_UNROLL
@@ -85,12 +89,27 @@ class FieldLoader {
   static AL_DEVICE int lane() { return threadIdx.x % kLanes; }
   AL_DEVICE bool has_load(int i) const { return i * kLanes < loads_left_; }
 
-  // Both formats share the first loads. Were they alternatives, clang would wait for the loads, to
+  static AL_DEVICE int fp4_column(int run) {
+    return ((run / 2 * kLanes + lane()) * 2 + run % 2) * kFp8PerLoad;
+  }
+
+  AL_DEVICE void commit_fp4(Registers& from, X* row) const {
+    AL_UNROLL
+    for (int run = 0; run < kFp8Loads; ++run) {
+      if (!has_load(run / 2)) continue;
+      const uint32_t* const codes = from.held[run / 2].word + run % 2 * 2;
+      store_converted(row + fp4_column(run), {codes[0], 0, codes[1], 0}, [&](const Fp8Run& spread) {
+        return dequantize_e2m1<X>(field_, {spread.word[0], spread.word[2]}, from.scale_bits(run));
+      });
+    }
+  }
+
+  // All formats share the first loads. Were they alternatives, clang would wait for the loads, to
   // merge their registers.
   AL_DEVICE void for_loads(auto use) const {
     AL_UNROLL
     for (int i = 0; i < kLoads; ++i) {
-      if (i == kFp8Loads && has_fp8_) break;
+      if (i == kFp8Loads && is_quantized_) break;
       if (has_load(i)) use(i);
     }
   }
@@ -103,9 +122,9 @@ class FieldLoader {
   }
 
   const RowField& field_;
-  const bool has_fp8_ = is_fp8(field_.data.dtype);
-  const bool has_e8m0_ = field_.scales.dtype != DType::kF32;
-  const int loads_left_ = field_.width / (has_fp8_ ? kFp8PerLoad : 8) - lane();
+  const bool is_quantized_ = field_.is_quantized(), is_fp4_ = kHasGroups && field_.is_fp4();
+  const bool has_byte_scales_ = field_.scales.dtype != DType::kF32;
+  const int loads_left_ = field_.row_bytes / 16 - lane();
   Array<int64_t, kFp8Loads> scale_offsets_;
 };
 

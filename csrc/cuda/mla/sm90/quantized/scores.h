@@ -1,0 +1,242 @@
+// S^T = K Q^T for a quantised cache. There is a class for each kind of scale. With it both consumer
+// warpgroups load an item's queries, and then each gets its tiles' scores, as base-2 logarithms.
+#pragma once
+
+#include "mla/sm90/quantized/shared.h"
+
+namespace aiter_like {
+
+// A tile's P is 2^score times `weights`, for each of a lane's two keys.
+template <int kLaneRows>
+struct TileScores {
+  Array<Floats<kLaneRows>, 2> of_key;
+  Floats<2> weights{1, 1};
+};
+
+// Calls `use(row, part)`, with eight neighbouring lanes on each of kRows rows.
+template <int kRows>
+AL_DEVICE void for_query_parts(auto use) {
+  if (uniform(threadIdx.x / 8) >= kRows) return;
+  AL_NO_UNROLL
+  for (int skipped = 0; skipped < kRows; skipped += kConsumerThreads / 8)
+    use(skipped + threadIdx.x / 8, lane_id() % 8);
+}
+
+// Queries and keys are multiplied as they are. The rope part has its own scale and its own sums.
+template <class Policy>
+class SingleScaleScores {
+ public:
+  using Shared = QuantizedShared<Policy>;
+
+  explicit AL_DEVICE SingleScaleScores(const MLAParams& p) {
+    const float factor = p.sm_scale * kLog2E * single_scale(p.sources[p.kQueries].latent);
+    latent_factor_ = factor * single_scale(p.sources[p.kCache].latent);
+    rope_factor_ = factor * single_scale(p.sources[p.kCache].rope);
+  }
+
+  static AL_DEVICE void load_queries(const MLAParams& p, const CtaTile& tile, Shared& shared) {
+    const RowSource& from = p.sources[p.kQueries];
+    for_query_parts<Shared::kRows>([&](int row, int part) {
+      const RowIndex at = query_index(p, tile, row);
+      const auto copy = [&](int subtile, const RowField& field, int column) {
+        ptx::copy_16_async(
+            ptx::shared_address(shared.queries[subtile]) + SmemTileSw128::offset(row, part),
+            field.data.at(max(at.outer, 0), at.inner) + column + part * 16, bool(at));
+      };
+      AL_UNROLL
+      for (int i = 0; i < Shared::kRopeSubtile; ++i)
+        copy(i, from.latent, i * SmemTileSw128::kRowBytes);
+      if (part < kMLAMaxRope / 16) copy(Shared::kRopeSubtile, from.rope, 0);
+    });
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
+  }
+
+  AL_DEVICE auto of_stage(const Shared& shared, int stage) const {
+    const Descriptor keys = Descriptor::of(shared.stages[stage].address());
+    constexpr int kLatentSteps = kMLAMaxLatent / 32, kSteps = kLatentSteps + kMLAMaxRope / 32;
+    ptx::Accumulator<Shared::kRows> latent, rope;
+    ptx::wgmma_begin();
+    AL_UNROLL
+    for (int i = 0; i < kSteps; ++i) {
+      ptx::wgmma(fp8{}, i < kLatentSteps ? latent : rope, keys + MLAStage::step_offset(i),
+                 shared.query_step(i), i % kLatentSteps > 0);
+    }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    ptx::pin(latent), ptx::pin(rope);
+    TileScores<Shared::kLaneRows> scores;
+    AL_UNROLL
+    for (int k = 0; k < 2; ++k)
+      scores.of_key[k] = latent[k] * latent_factor_ + rope[k] * rope_factor_;
+    return scores;
+  }
+
+ private:
+  float latent_factor_, rope_factor_;
+};
+
+// The keys are widened to fp16 in registers, and are then in units of their own (GroupScales). So
+// are the values, which is why a score includes its key's unit, and its weight takes that out.
+template <class Policy>
+class GroupScaleScores {
+ public:
+  using X = typename Policy::Element;
+  using Shared = QuantizedShared<Policy>;
+  static constexpr bool kIsFp4 = Shared::kIsFp4;
+
+  explicit AL_DEVICE GroupScaleScores(const MLAParams& p)
+      : factor_(p.sm_scale * kLog2E * deferred_scale(p.sources[p.kQueries].rope)) {}
+
+  // A lane takes runs of 16 columns, and stores them in the order in which ldmatrix deals out those
+  // of the keys.
+  static AL_DEVICE void load_queries(const MLAParams& p, const CtaTile& tile, Shared& shared) {
+    const RowSource& from = p.sources[p.kQueries];
+    const float deferred = deferred_scale(from.latent) * fast_reciprocal(deferred_scale(from.rope));
+    for_query_parts<Shared::kRows>([&](int row, int part) {
+      QueryPart mine{};
+      if (const RowIndex at = query_index(p, tile, row)) mine.read(from, at, part);
+      const auto chunk = [&](int subtile, int i) {
+        return reinterpret_cast<X*>(shared.queries[subtile] + SmemTileSw128::offset(row, i));
+      };
+      store(chunk(Shared::kRopeSubtile, part), mine.rope);
+      const float undo = mine.to_fp16();
+      if (part == 0) shared.query_factors[row] = undo * deferred;
+      AL_UNROLL
+      for (int run = 0; run < kRuns; ++run) {
+        const int subtile = run * 2 + part / 4;
+        AL_UNROLL
+        for (int i = 0; i < 2 << kIsFp4; ++i) {
+          const uint32_t* const pairs = mine.latent[run].word + (i >> kIsFp4);
+          if constexpr (kIsFp4) {  // columns i and i + 4 of each 8
+            const uint32_t halves = i % 2 ? 0x7632 : 0x5410;
+            store(chunk(subtile, (part & 2) * 2 + i) + part % 2 * 4,
+                  Packed<X, 4>{ptx::permute(pairs[0], pairs[2], halves),
+                               ptx::permute(pairs[4], pairs[6], halves)});
+          } else {
+            store(chunk(subtile, part % 4 * 2 + i),
+                  Packed<X, 8>{pairs[0], pairs[2], pairs[4], pairs[6]});
+          }
+        }
+      }
+    });
+  }
+
+  AL_DEVICE auto of_stage(const Shared& shared, int stage) const {
+    const auto& scales = shared.scales[stage];
+    const uint32_t keys = shared.stages[stage].address();
+    const int key = TransposedScores::lane_key();
+    Array<Packed<fp16, 8>, 2> factors;
+    TileScores<Shared::kLaneRows> scores;
+    ptx::Accumulator<Shared::kRows> sums;
+    multiply_widened<Shared::Stage::kLatentSubtiles * 4, 1 + kIsFp4>(
+        [&](int i) {
+          return ptx::ldmatrix(keys + i / 4 * SmemTileSw128::kBytes +
+                               SmemTileSw128::ldmatrix_offset(i % 4));
+        },
+        [&](int part, const Operand& quantized) {
+          const int group = part * 32 / scales.kColumns;
+          if (part * 32 % (8 * scales.kColumns) == 0) {
+            factors = {load<8>(scales.by_key[group / 8][key]),
+                       load<8>(scales.by_key[group / 8][key + 8])};
+          }
+          Array<Operand, 2> operands;
+          AL_UNROLL
+          for (int j = 0; j < 8; ++j) {
+            const int k = j % 2, half = j / 2 % 2, step = j / 4;
+            const uint32_t pair =
+                kIsFp4 ? shift_e2m1_into_fp16(quantized[part % 2 * 2 + k])[2 * step + half]
+                       : ptx::cvt_f16x2_e4m3x2(quantized[2 * step + k])[half];
+            operands[step][j % 4] =
+                ptx::mul_f16x2(pair, ptx::repeat_half(factors[k].word[group / 2 % 4], group % 2));
+          }
+          return operands;
+        },
+        [&](int part, int step, const Operand& operand) {
+          ptx::wgmma(fp16{}, sums, operand, shared.query_step(2 * part + step), part + step > 0);
+        });
+    const Array<typename Shared::Scales::Unit, 2> units{scales.units[key], scales.units[key + 8]};
+    const auto row_factors = shared.query_factors.of_my_rows();
+    ptx::wgmma_wait<0>();
+    ptx::pin(sums);
+    AL_UNROLL
+    for (int k = 0; k < 2; ++k) sums[k] = sums[k] * row_factors * units[k].value;
+    ptx::pin(sums);
+    ptx::wgmma_begin();
+    AL_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      ptx::wgmma(X{}, sums, Descriptor::of(keys) + (sizeof shared.stages[0].latent + i * 32),
+                 shared.query_step(4 * Shared::kRopeSubtile + i));
+    }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    ptx::pin(sums);
+    AL_UNROLL
+    for (int k = 0; k < 2; ++k) {
+      scores.weights[k] = fast_reciprocal(units[k].value);
+      AL_UNROLL
+      for (int i = 0; i < Shared::kLaneRows; ++i)
+        scores.of_key[k][i] = fmaf(sums[k][i], factor_, units[k].log2);
+    }
+    return scores;
+  }
+
+ private:
+  static constexpr int kRuns = kMLAMaxLatent / (8 * 16);
+
+  struct QueryPart {
+    Array<Packed<X, 16>, kRuns> latent;
+    Packed<X, 8> rope;
+
+    AL_DEVICE void read(const RowSource& from, RowIndex at, int part) {
+      read_field(from.rope, at, part, &rope, 1);
+      read_field(from.latent, at, part, latent.item, kRuns);
+    }
+
+    template <int kRun>
+    static AL_DEVICE void read_field(const RowField& field, RowIndex at, int part,
+                                     Packed<X, kRun>* runs, int count) {
+      const auto read_all = [&](auto read) {
+        AL_UNROLL
+        for (int i = 0; i < count; ++i) runs[i] = read((i * 8 + part) * kRun);
+      };
+      const char* const row = field.data.at(at.outer, at.inner);
+      if (!field.scales)
+        return read_all([&](int i) { return load<kRun>(reinterpret_cast<const X*>(row) + i); });
+      const char* const scales = field.scales.at(at.outer, at.inner, 0);
+      const auto* const bytes = reinterpret_cast<const fp8*>(row);
+      if constexpr (kIsFp4 && kRun == 16) {
+        if (field.is_fp4()) {
+          return read_all([&](int i) {
+            return dequantize_e2m1<X>(field, load<8>(bytes + i / 2),
+                                      load_scale_bits(field, scales, i));
+          });
+        }
+      }
+      read_all([&](int i) {
+        const float scale = scale_value(field, load_scale_bits(field, scales, i));
+        return narrow<X>(from_e4m3(load<kRun>(bytes + i), DType::kE4M3) * scale);
+      });
+    }
+
+    // Leaves fp16 in `latent`, and returns the factor that restores its values.
+    AL_DEVICE float to_fp16() {
+      if constexpr (std::is_same_v<X, fp16>) return 1;
+      uint32_t top = 0;  // without signs. As floats, the values would all stay in registers
+      AL_UNROLL
+      for (int i = 0; i < kRuns * 8; ++i)
+        top = max(top, max(latent[i / 8].word[i % 8] << 1, latent[i / 8].word[i % 8] << 17));
+      Fp16Range range;
+      range.see(max(top, shuffle_xor<4>(top)) >> 17);
+      const float undo = range.settle();
+      AL_UNROLL
+      for (int i = 0; i < kRuns * 8; ++i)
+        latent[i / 8].word[i % 8] = range.convert(latent[i / 8].word[i % 8]);
+      return undo;
+    }
+  };
+
+  float factor_;
+};
+
+}  // namespace aiter_like

@@ -1,0 +1,124 @@
+// A consumer warpgroup's softmax over its tiles of one work item. A row's keys are spread over all
+// warps, so its `row_max` is in shared memory, and the warps compare maxima only when it must move.
+#pragma once
+
+#include "mla/sm90/quantized/scores.h"
+
+namespace aiter_like {
+
+template <class Policy>
+class QuantizedSoftmax {
+ public:
+  using Shared = QuantizedShared<Policy>;
+  using Metadata = typename Shared::Metadata;
+  static constexpr int kRows = Shared::kRows, kLaneRows = Shared::kLaneRows;
+
+  // The largest P is between 2^kLift and 2^15. fp16 then keeps weights of 2^-32 of it.
+  static constexpr int kLift = 15 - kHeadroom;
+
+  AL_DEVICE QuantizedSoftmax(const MLAParams& p, const CtaTile& tile)
+      : cursor_(p, tile), first_head_(uniform(tile.query(p, 0).head)) {}
+
+  // Turns the scores of the item's `index`-th tile into P, and leaves that in its stage.
+  AL_DEVICE void step(const MLAParams& p, int index, TileScores<kLaneRows>& scores, Shared& shared,
+                      int stage) {
+    Metadata& metadata = shared.metadata[stage];
+    const uint64_t valid = metadata.valid;
+    const int unmasked = cursor_.unmasked - index * kTileKeys;
+    Floats<kLaneRows> row_max = shared.row_max.of_my_rows();
+    if (~valid || unmasked < kTileKeys) [[unlikely]] {
+      AL_UNROLL
+      for (int k = 0; k < 2; ++k) {
+        const int key = TransposedScores::lane_key() + TransposedScores::key(k);
+        apply_mask<AccumulatorLayout>(scores.of_key[k],
+                                      valid >> key & 1 ? rows_that_see(p, key - unmasked) : 0);
+      }
+      if (!Shared::kIsFp4 && ~valid) clear_absent_values(shared.stages[stage], valid);
+    }
+
+    // Either way the warps meet, so all have read the rope part before P takes its place.
+    const bool moves = index == 0 || must_rescale(scores, row_max);
+    if (moves) [[unlikely]] {
+      update_max(scores, index == 0, shared, metadata);
+      rescale(metadata.rescale.of_my_rows());
+      row_max = shared.row_max.of_my_rows();
+    }
+    ptx::Accumulator<kRows> probs;
+    AL_UNROLL
+    for (int i = 0; i < 2 * kLaneRows; ++i) {
+      const int k = i % 2, r = i / 2;
+      probs[k][r] = fast_exp2(scores.of_key[k][r] - row_max[r]);
+      row_sums_[r] = fmaf(probs[k][r], scores.weights[k], row_sums_[r]);
+    }
+    store_transposed<fp16>(probs, shared.stages[stage].rope.bytes);
+    if (threadIdx.x % kWarpgroup == 0) metadata.must_rescale = moves && index > 0;
+    ptx::fence_async_proxy();
+  }
+
+  AL_DEVICE void rescale(const Floats<kLaneRows>& factors) { row_sums_ = row_sums_ * factors; }
+
+  AL_DEVICE void finish(Shared& shared) const {
+    AL_UNROLL
+    for (int i = 0; i < kLaneRows; ++i) {
+      const float total = TransposedScores::row_reduce(row_sums_[i], Sum{});
+      if (lane_id() < 4) shared.row_sums[transposed_row(i)][wave_id()] = total;
+    }
+  }
+
+ private:
+  // A bit for each row that sees the key so far past the end of the first row's range. Each token's
+  // range is one key longer.
+  AL_DEVICE uint64_t rows_that_see(const MLAParams& p, int past) const {
+    const int blind_tokens = min(max(past + 1, 0), kRows);
+    const int64_t blind_rows = int64_t{blind_tokens} * p.group.divisor - first_head_;
+    return blind_rows >= kRows ? 0 : ~uint64_t{0} << max(int(blind_rows), 0);
+  }
+
+  static AL_DEVICE bool must_rescale(const TileScores<kLaneRows>& scores,
+                                     const Floats<kLaneRows>& row_max) {
+    Floats<4> tops = filled<4>(-kInfinity);  // four short chains
+    AL_UNROLL
+    for (int i = 0; i < 2 * kLaneRows; ++i)
+      tops[i % 4] = fmaxf(tops[i % 4], scores.of_key[i % 2][i / 2] - row_max[i / 2]);
+    const bool mine = largest(tops) > kLift + kHeadroom;
+    return ballot(ptx::sync_named_any(my_warpgroups_barrier(), kWarpgroup, mine));
+  }
+
+  // A row's maximum moves only for its own sake, so its bits do not depend on the other rows.
+  static AL_DEVICE void update_max(const TileScores<kLaneRows>& scores, bool is_first,
+                                   Shared& shared, Metadata& metadata) {
+    AL_UNROLL
+    for (int i = 0; i < kLaneRows; ++i) {
+      const float top =
+          TransposedScores::row_reduce(fmaxf(scores.of_key[0][i], scores.of_key[1][i]), Max{});
+      if (lane_id() < 4) shared.tops[transposed_row(i)][wave_id() % 4] = top;
+    }
+    ptx::sync_named(my_warpgroups_barrier(), kWarpgroup);
+    if (const int row = threadIdx.x % kWarpgroup; row < kRows) {
+      const float before = is_first ? -__FLT_MAX__ : shared.row_max[row];
+      const float top = largest(widen(load<4>(shared.tops[row])));
+      const float after = top - before > kLift + kHeadroom ? top - kLift : before;
+      shared.row_max[row] = after, metadata.rescale[row] = fast_exp2(before - after);
+    }
+    ptx::sync_named(my_warpgroups_barrier(), kWarpgroup);
+  }
+
+  // The rows of absent keys may hold NaN, which a P of zero would not hide. A warp clears those
+  // that it has scored.
+  static AL_DEVICE void clear_absent_values(typename Shared::Stage& stage, uint64_t valid) {
+    const int first = wave_id() % 4 * kWarpKeys;
+    char* const mine = stage.latent[lane_id() / 8].bytes + lane_id() % 8 * 16;
+    sync_wave();
+    AL_NO_UNROLL
+    for (int key = first; key < first + kWarpKeys; ++key) {
+      if (!(valid >> key & 1))
+        store(reinterpret_cast<float*>(mine + key * SmemTileSw128::kRowBytes), Packed<float, 4>{});
+    }
+  }
+
+  Floats<kLaneRows> row_sums_{};  // of this lane's keys
+  const KeyTileCursor<typename Policy::Mask> cursor_;
+  int first_head_;
+};
+
+}  // namespace aiter_like
