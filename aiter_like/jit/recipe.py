@@ -130,7 +130,7 @@ class Recipe:
         )
         if target.simulated:
             stand_ins = ("-Isim", f"-Isim/{target.vendor}")
-            options = ("-xc++", "-O2", "-Wno-psabi", "-DAL_SIMULATED", *self._sanitizer_flags())
+            options = ("-xc++", "-O1", "-Wno-psabi", "-DAL_SIMULATED", *self._sanitizer_flags())
             return (*_HOST_FLAGS, *stand_ins, *common, *options)
         if target.vendor == "hip":
             return (
