@@ -116,8 +116,8 @@ void rmsnorm_dynamic_quant(const Call& call, const TensorView& input,
   call.require(!residual_in == !residual_out, "residual_in and residual_out must come together");
   if (residual_in) add_residual(p, input, *residual_in, *residual_out);
   if (group_size) log2_group_size(call, "group_size, unless 0,", group_size, width);
-  p.scales = written_scales(scale.rank == 1 ? scale.unsqueeze(1) : scale, tokens, width, group_size,
-                            shuffle_scale);
+  p.scales = strided<3>(written_scales(scale.rank == 1 ? scale.unsqueeze(1) : scale, tokens, width,
+                                       group_size, shuffle_scale));
   p.rule = ScaleRule::for_dtype(out.dtype, 1e-10f, scale.dtype != kF32);
   p.group_size = int(group_size);
   launch(p, call.stream());

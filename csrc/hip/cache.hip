@@ -12,8 +12,9 @@ void launch(const FusedMLACacheParams& p, const Stream& stream) {
 }
 
 void launch(const GatherCacheParams& p, const Stream& stream) {
-  with_16bit_type(p.out.dtype,
-                  [&]<class X>(X) { GatherCache<X, SubwarpRow<16, 4>, 256>::launch(p, stream); });
+  with_16bit_type(p.out.dtype, [&]<class X>(X) {
+    GatherCache<X, SubwarpRow<16, 4>, 256, 4>::launch(p, stream);
+  });
 }
 
 }  // namespace aiter_like

@@ -38,7 +38,7 @@ QuantizedRuns runs_of(const QuantizedRows& rows) {
 // From [pages, page_size, groups].
 GroupScales one_heads_scales(const Strided<3>& scales) {
   const auto [page, row, group] = scales.byte_stride;
-  return group_scales({scales.data, {page, row, 0}, scales.dtype}, group, 4 * group);
+  return {{scales.data, {page, row, 0}, scales.dtype}, uint32_t(group), uint32_t(4 * group)};
 }
 
 // `input` is [tokens, (heads,) width].
@@ -92,11 +92,11 @@ void dynamic_per_group_scaled_quant(const Call& call, const TensorView& out,
   const int log2_group = log2_group_size(call, "group_size", group_size, width);
   if (num_rows) check(*num_rows).one_element().dtype({kI32});
   call.require(num_rows_factor >= 0, "num_rows_factor must be at least 0, got ", num_rows_factor);
-  const Strided<3> written =
+  const TensorView written =
       written_scales(as_rows(scales), rows, width, group_size, shuffle_scale);
   const GroupQuantParams p{
       .sides = {side_of(as_rows(input), runs_of({strided<2>(as_rows(out).unsqueeze(1))}),
-                        one_heads_scales(written), log2_group)},
+                        group_scales(written.unsqueeze(1)), log2_group)},
       .token_limit = num_rows ? num_rows->as<int32_t>() : nullptr,
       .limit_factor = call.count("num_rows_factor", num_rows_factor),
   };
@@ -129,7 +129,7 @@ AL_OP(quantize_and_cache_mla, const TensorView& kv_c, const OptionalTensor& k_pe
   const int64_t groups = latent_dim / group_size;
   GroupScales scales =
       one_heads_scales(pages.scales(scale_block, scale_offset, scale_row, scale_dtype));
-  if (scales_are_transposed) scales.byte_stride[3] = 1, scales.byte_stride[4] = groups / 4;
+  if (scales_are_transposed) scales.fifth = 1, scales.second = groups / 4;
   const QuantizedRows values{pages.field(ckv_block, ckv_offset, ckv_row, is_fp4 ? kE2M1x2 : kE4M3)};
   const GroupQuantParams p{
       .sides = {side_of(kv_c, runs_of(values), scales, std::countr_zero(uint64_t(group_size)))},

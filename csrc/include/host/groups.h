@@ -16,21 +16,18 @@ inline int log2_group_size(const Call& call, const char* name, int64_t group_siz
   return std::countr_zero(uint64_t(group_size));
 }
 
-// From the address of a row's first scale, and the distances in bytes to its second and its fifth.
-inline GroupScales group_scales(const Strided<3>& rows, int64_t second, int64_t fifth) {
-  const auto [page, row, head] = rows.byte_stride;
-  return {{rows.data, {page, row, head, fifth, second}, rows.dtype}};
-}
-
-// From [pages, page_size, heads, groups], or the same with the groups as [groups / 4, 4].
+// `t` is [pages, page_size, heads, groups], or the same with the groups as [groups / 4, 4].
 inline GroupScales group_scales(const TensorView& t) {
-  if (t.rank == 5) return {strided<5>(t)};
-  return group_scales(strided<3>(t), t.stride(3) * t.item_bytes, 4 * t.stride(3) * t.item_bytes);
+  const int64_t second = t.stride(-1) * t.item_bytes;
+  const int64_t fifth = t.rank == 5 ? t.stride(3) * t.item_bytes : 4 * second;
+  const int64_t reach = (t.size(-1) - 1) * second + (t.rank == 5 ? (t.size(3) - 1) * fifth : 0);
+  check(t).require(reach <= UINT32_MAX, "have a row's scales within 2^32 bytes, got ", reach);
+  return {strided<3>(t), uint32_t(second), uint32_t(fifth)};
 }
 
 // Scales that an op writes, one per row if group_size is 0, as [rows, 1, groups]. Shuffled scales
 // have the same shape, but their memory is ordered [groups, rows].
-inline Strided<3> written_scales(TensorView scales, Dim rows, int64_t width, int64_t group_size,
+inline TensorView written_scales(TensorView scales, Dim rows, int64_t width, int64_t group_size,
                                  bool is_shuffled) {
   check(scales)
       .shape({rows, Dim("groups", group_size ? width / group_size : 1)})
@@ -43,7 +40,7 @@ inline Strided<3> written_scales(TensorView scales, Dim rows, int64_t width, int
     scales.strides[0] = 1;
     scales.strides[1] = rows;
   }
-  return strided<3>(scales.unsqueeze(1));
+  return scales.unsqueeze(1);
 }
 
 }  // namespace aiter_like

@@ -31,9 +31,11 @@ struct RequestRows {
 };
 
 // [pages, page_size, heads, groups / 4, 4], so that a format may transpose the last two axes.
-struct GroupScales : Strided<5> {
+struct GroupScales : Strided<3> {
+  uint32_t second, fifth;  // bytes from a row's first scale; all of a row's lie within 2^32
+
   AL_HOST_DEVICE char* of(int page, int row, int head, int group) const {
-    return at(page, row, head, group >> 2, group & 3);
+    return at(page, row, head) + ((group >> 2) * fifth + (group & 3) * second);
   }
 };
 

@@ -4,6 +4,7 @@
 // -inf wherever a token sees no key, and two consumer warpgroups that write the rest.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 
 #include "host/packed_pages.h"
@@ -37,7 +38,7 @@ struct Sm90Indexer {
   static constexpr bool kStartsEarly = true;
 
   static void launch(const IndexerParams& p, const Stream& stream) {
-    constexpr int kFewKeys = 200'000;  // half of an H100's L2
+    constexpr int kPrefetchedKeys = 256;  // by each CTA; measured on an H200
     const Requests& all = p.requests;
     const int page_size = p.page_size.divisor, heads = all.heads.divisor;
     Params params{p};
@@ -60,9 +61,11 @@ struct Sm90Indexer {
     params.tiles = Scheduler::Tile::count(p);
     params.tiles_per_thread = ceil_div(params.tiles, kThreads);
     params.request_pages = FastDiv::by(ceil_div(int64_t{p.most_keys}, page_size));
-    if (page_size <= 1024 && int64_t{all.batch} * p.most_keys <= kFewKeys)
-      params.prefetched_pages =
-          ceil_div(all.batch * params.request_pages.divisor, stream.compute_units);
+    if (const int64_t pages = int64_t{all.batch} * params.request_pages.divisor;
+        pages < kMaxCount) {
+      params.block_pages = ceil_div(pages, stream.compute_units);
+      params.prefetched_pages = std::min(params.block_pages, kPrefetchedKeys / page_size);
+    }
     launch_kernel<Sm90Indexer>({stream.compute_units}, params, stream);
   }
 
@@ -81,12 +84,12 @@ struct Sm90Indexer {
     if (head % kApart == 0) ptx::prefetch_to_l2(p.weights.at(token, head));
   }
 
-  // So are the keys, if L2 can hold them. A CTA takes the pages that it would read if all requests
-  // were full, so that they arrive in the order of their use.
+  // So are a CTA's first keys, which keeps memory busy during the schedule. It takes those that it
+  // would read if all requests were full. Any more would hold up its own loads, which queue behind.
   static AL_DEVICE void prefetch_keys(const Params& p, int thread) {
     if (thread >= p.prefetched_pages) return;
     const int page_size = p.page_size.divisor;
-    const auto [request, nth] = p.request_pages.divmod(blockIdx.x * p.prefetched_pages + thread);
+    const auto [request, nth] = p.request_pages.divmod(blockIdx.x * p.block_pages + thread);
     if (request >= p.requests.batch) return;
     const int64_t keys = p.requests.kv_lens[request];
     const int64_t page = load_index(p.page_table.at(request, nth), p.page_table.dtype);

@@ -16,7 +16,7 @@ struct Sm90IndexerParams : IndexerParams {
   int log2_box_rows;  // a box of keys lies in one page
   int tiles, tiles_per_thread;
   FastDiv request_pages;
-  int prefetched_pages;  // by each CTA
+  int block_pages, prefetched_pages;  // of each CTA, if all requests are full
 };
 
 template <int kHeads>

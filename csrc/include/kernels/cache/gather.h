@@ -14,10 +14,10 @@
 
 namespace aiter_like {
 
-template <class X, class Row, int kBlockThreads>
+template <class X, class Row, int kBlockThreads, int kResidentBlocks>
 struct GatherCache {
   using Params = GatherCacheParams;
-  static constexpr int kThreads = kBlockThreads;
+  static constexpr int kThreads = kBlockThreads, kMinBlocks = kResidentBlocks;
   static constexpr int kRowsPerBlock = kThreads / Row::kLanes;
 
   static void launch(const Params& p, const Stream& stream) {
@@ -44,7 +44,6 @@ struct GatherCache {
     AL_NO_UNROLL
     for (int start = 0; start < field.width; start += Row::kWidth) {
       Array<Raw, Row::kChunks> raw;
-      Array<uint32_t, Row::kChunks> scales;
       const auto column = [&](int c) { return min(start + Row::column(c), field.width - kChunk); };
       const auto load_values = [&](bool is_aligned) {
         AL_UNROLL
@@ -52,24 +51,26 @@ struct GatherCache {
           raw[c] = load_run<Raw>(row + uint32_t(column(c)) / kChunk * sizeof(Raw), is_aligned);
       };
       sizeof(Raw) != kChunk || field.is_aligned ? load_values(true) : load_values(false);
-      const auto load_scales = [&]<class T>(T) {
+      auto factors = filled<Row::kChunks>(factor);
+      const auto scale_as = [&]<class T>(T, DType dtype) {
         AL_UNROLL
         for (int c = 0; c < Row::kChunks; ++c) {
-          const int group = field.group_size.div(column(c));
-          scales[c] =
-              *reinterpret_cast<const T*>(field.scales.of(place.page, place.row, head, group));
+          const char* const at =
+              field.scales.of(place.page, place.row, head, field.group_size.div(column(c)));
+          factors[c] *= group_scale(dtype, *reinterpret_cast<const T*>(at));
         }
       };
-      if (kIsQuantized && field.scales)
-        field.scales.dtype == DType::kF32 ? load_scales(uint32_t{}) : load_scales(uint8_t{});
+      if (kIsQuantized && field.scales) {
+        using enum DType;
+        field.scales.dtype == kF32    ? scale_as(uint32_t{}, kF32)
+        : field.scales.dtype == kE4M3 ? scale_as(uint8_t{}, kE4M3)
+                                      : scale_as(uint8_t{}, kE8M0);
+      }
       AL_UNROLL
       for (int c = 0; c < Row::kChunks; ++c) {
         if (start + Row::column(c) >= field.width) break;
-        Floats<kChunk> values = decode(raw[c]);
-        if (kIsQuantized)
-          values = values *
-                   (field.scales ? group_scale(field.scales.dtype, scales[c]) * factor : factor);
-        store(out + column(c), narrow<X>(values));
+        store(out + column(c),
+              narrow<X>(kIsQuantized ? decode(raw[c]) * factors[c] : decode(raw[c])));
       }
     }
   }
@@ -88,17 +89,21 @@ struct GatherCache {
         p.paged.slots ? place_of(p.paged, p.paged.slots[token]) : place_of(p.requests, token);
     if (!place || !p.scale.admits(factor)) {
       const int width = p.fields[0].width + p.fields[1].width;
+      AL_NO_UNROLL
       for (int i = Row::column(0); i < width; i += Row::kLanes * kChunk)
         store(out + i, Packed<X, kChunk>{});
       return;
     }
     AL_NO_UNROLL
     for (const Params::Field& field : p.fields) {
+      if (field.width == 0) continue;
       const DType dtype = field.values.dtype;
       const auto as = [&, head = head]<class Raw>(Raw, auto decode) {
         convert<Raw>(field, place, head, factor, out + field.out_column, decode);
       };
-      if (dtype == DType::kE2M1x2) {
+      if (dtype == kNativeE4M3) {
+        as(Packed<fp8, kChunk>{}, [](const auto& bytes) { return from_e4m3(bytes, kNativeE4M3); });
+      } else if (dtype == DType::kE2M1x2) {
         as(uint32_t{}, [](uint32_t codes) { return from_e2m1(codes); });
       } else if (dtype == DType::kBF16 || dtype == DType::kF16) {
         as(Packed<fp16, kChunk>{}, [&](const auto& bits) {

@@ -50,6 +50,21 @@ struct WriteTransposed {
                                    Params{p, FastDiv::by(column_blocks)}, stream);
   }
 
+  struct Factors {
+    float key, value;
+    bool are_good;
+
+    AL_DEVICE Factors(const Params& p, int head)
+        : key(p.key_scale.load(head)), value(p.value_scale.load(head)) {
+      are_good = p.key_scale.admits(key) && p.value_scale.admits(value);
+      key = p.key_scale.factor(key), value = p.value_scale.factor(value);
+    }
+  };
+
+  static AL_DEVICE int head_of(const Params& p, int column) {
+    return min(p.head_dim.div(column), p.heads - 1);
+  }
+
   // A lane past the last token or head loads the last one again, as shuffles need whole waves.
   static AL_DEVICE void run(const Params& p) {
     const auto [token_block, column_block] = p.column_blocks.divmod(blockIdx.x);
@@ -58,15 +73,15 @@ struct WriteTransposed {
     const int first_column = column_block * kWidth + threadIdx.x / kTokens * kChunk;
     const int64_t slot = p.paged.slots[token];
     Array<Packed<X, kChunk>, kChunks> keys, values;
-    Floats<kChunks> key_scales, value_scales;
     AL_UNROLL
     for (int c = 0; c < kChunks; ++c) {
       const auto [own_head, channel] = p.head_dim.divmod(first_column + c * kPassWidth);
       const int head = min(own_head, p.heads - 1);
       keys[c] = load<kChunk>(p.key.at<X>(token, head) + channel);
       values[c] = load<kChunk>(p.value.at<X>(token, head) + channel);
-      key_scales[c] = p.key_scale.load(head), value_scales[c] = p.value_scale.load(head);
     }
+    const bool scales_by_head = p.key_scale.head_stride || p.value_scale.head_stride;
+    Factors factors(p, scales_by_head ? head_of(p, first_column) : 0);
     const Place place = own_token < p.tokens ? place_of(p.paged, slot) : Place{};
 
     const int nth = lane_id() % kChunk, first_slot = shuffle(int(slot), lane_id() - nth);
@@ -78,11 +93,10 @@ struct WriteTransposed {
     for (int c = 0; c < kChunks; ++c) {
       const int column = first_column + c * kPassWidth;
       if (is_fp8(dtype)) {
-        const bool are_good =
-            p.key_scale.admits(key_scales[c]) && p.value_scale.admits(value_scales[c]);
-        write(p, are_good ? place : Place{}, has_runs, column,
-              to_fp8(widen(keys[c]) * p.key_scale.factor(key_scales[c]), dtype),
-              to_fp8(widen(values[c]) * p.value_scale.factor(value_scales[c]), dtype));
+        if (c > 0 && scales_by_head) factors = Factors(p, head_of(p, column));
+        write(p, factors.are_good ? place : Place{}, has_runs, column,
+              to_fp8(widen(keys[c]) * factors.key, dtype),
+              to_fp8(widen(values[c]) * factors.value, dtype));
       } else {
         write(p, place, has_runs, column, keys[c], values[c]);
       }
