@@ -1,7 +1,5 @@
 #include "host/mla.h"
 
-#include "host/numbers.h"
-
 namespace aiter_like {
 namespace {
 
@@ -94,15 +92,14 @@ bool has_fused_cache(const MLAParams& p) {
 
 Features dense_features(const MLAParams& p) {
   const auto feature = [](Features bit, bool is_on) { return is_on ? bit : 0; };
-  const Features tile_and_formats = mla_features(p);
+  const Features common = mla_features(p);
   const bool is_usual = p.row_width() == kMLAMaxLatent + kMLAMaxRope &&
                         p.page_table.pages.size > 0 && p.page_table.page_size.divisor % 16 == 0 &&
                         (has_fp8_operands(p) || has_fused_cache(p));
-  return tile_and_formats | feature(kShortRuns, has_short_runs(p)) |
+  return common | feature(kShortRuns, has_short_runs(p)) |
          feature(kFp8Queries, has_fp8_operands(p)) |
-         feature(kIrregularRows, tile_and_formats & (kAnyFp8 | kE2M1Rows) && !is_usual) |
-         feature(kWindow, p.requests.window_left >= 0 || p.requests.window_right > 0) |
-         feature(kSoftCap, p.soft_cap > 0);
+         feature(kIrregularRows, common & (kAnyFp8 | kE2M1Rows) && !is_usual) |
+         feature(kWindow, p.requests.window_left >= 0 || p.requests.window_right > 0);
 }
 
 AL_OP(mla_attention, const TensorView& q_nope, const OptionalTensor& q_pe,
@@ -126,7 +123,7 @@ AL_OP(mla_attention, const TensorView& q_nope, const OptionalTensor& q_pe,
   p.sources[p.kCache] =
       checked_source(cache, any("pages"), any("page_size"), q.latent, q.rope, dtype);
   p.page_table = checked_page_table(call, page_table, kv_indptr, kv_lens, ckv_cache);
-  if (logits_soft_cap != 0) p.soft_cap = positive(call, "logits_soft_cap", logits_soft_cap);
+  p.soft_cap = checked_soft_cap(call, logits_soft_cap);
   p.profiler = checked_profiler(profile);
   const ScaleTensors scales = single_scales(call, {&q_scale, &ckv_scale, &kpe_scale});
   AttentionOutput output = checked_output(out, lse, sinks, q.tokens, q.heads, q.value);

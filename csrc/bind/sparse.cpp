@@ -29,9 +29,9 @@ AL_OP(sparse_mla_attention, const TensorView& q_nope, const OptionalTensor& q_pe
       const OptionalTensor& extra_kpe_cache, const OptionalTensor& extra_slots,
       const OptionalTensor& extra_slot_lens, const OptionalTensor& extra_ckv_scale,
       const OptionalTensor& extra_kpe_scale, const OptionalTensor& q_scale,
-      const OptionalTensor& sinks, double sm_scale, bool value_includes_pe, double empty_lse,
-      bool batch_invariant, bool skips_bad_slots, const OptionalTensor& plan, const TensorView& out,
-      const OptionalTensor& lse, const OptionalTensor& max_logits) {
+      const OptionalTensor& sinks, double sm_scale, double logits_soft_cap, bool value_includes_pe,
+      double empty_lse, bool batch_invariant, bool skips_bad_slots, const OptionalTensor& plan,
+      const TensorView& out, const OptionalTensor& lse, const OptionalTensor& max_logits) {
   const QueryDims q = checked_query_dims(call, q_nope, q_pe, out, sm_scale, value_includes_pe);
   const SourceTensors queries{q_nope, q_pe, q_scale, q_scale, "q_scale", "q_scale"};
   const SourceTensors cache{ckv_cache, kpe_cache, ckv_scale, kpe_scale, "ckv_scale", "kpe_scale"};
@@ -44,6 +44,7 @@ AL_OP(sparse_mla_attention, const TensorView& q_nope, const OptionalTensor& q_pe
   p.sources[p.kQueries] = checked_source(queries, q.tokens, q.heads, q.latent, q.rope, dtype);
   p.sources[p.kCache] = checked_cache(cache);
   p.lists[0] = checked_slot_list(call, slots, slot_lens, ckv_cache, q.tokens);
+  p.soft_cap = checked_soft_cap(call, logits_soft_cap);
   p.skips_bad_slots = skips_bad_slots;
   p.max_logits = strided<2>(max_logits);
   if (extra_ckv_cache) {

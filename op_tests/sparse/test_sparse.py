@@ -104,6 +104,14 @@ def test_a_list_of_padding_gives_zero_and_minus_infinity(device):
     assert (top[1] == -math.inf).all()
 
 
+@pytest.mark.parametrize("heads", [16, 24, 40])
+def test_soft_cap(device, heads):
+    top = run_and_check_sparse(sparse_arguments(device, 1, 100, heads=heads, logits_soft_cap=1.5))[
+        2
+    ]
+    assert (top < 1.5).all()
+
+
 def test_a_repeated_slot_counts_twice(device):
     cache = torch.tensor([3.0, 6.0]).to(device, torch.bfloat16)[None, :, None].repeat(1, 1, 512)
     slots = torch.tensor([[0, 1, 1]], device=device)

@@ -43,6 +43,7 @@ def _sparse_mla_attention(
     q_scale: Tensor | None,
     sinks: Tensor | None,
     sm_scale: float,
+    logits_soft_cap: float,
     value_includes_pe: bool,
     empty_lse: float,
     batch_invariant: bool,
@@ -65,6 +66,7 @@ def sparse_mla_attention(
     slot_lens: Tensor | None = None,
     extra: ExtraKeys | None = None,
     return_max_logits: bool = False,
+    logits_soft_cap: float | None = None,
     q_scale: Tensor | float | None = None,
     ckv_scale: Tensor | float | None = None,
     kpe_scale: Tensor | float | None = None,
@@ -123,8 +125,8 @@ def sparse_mla_attention(
     keys = ExtraKeys(ckv_cache, kpe_cache, slots, slot_lens, ckv_scale, kpe_scale)
     arguments: tuple[Any, ...] = (
         q_nope, q_pe, *fields(keys), *fields(extra, "extra_"),
-        scale_tensor(op, "q_scale", q_scale, q_nope), sinks, sm_scale, value_includes_pe, empty_lse,
-        batch_invariant, skip_bad_slots, planned, out, lse, top,
+        scale_tensor(op, "q_scale", q_scale, q_nope), sinks, sm_scale, logits_soft_cap or 0.0,
+        value_includes_pe, empty_lse, batch_invariant, skip_bad_slots, planned, out, lse, top,
     )  # fmt: skip
     _sparse_mla_attention(*arguments)
     results = tuple(

@@ -34,6 +34,10 @@ def value_dim(q: Tensor, q_pe: Tensor | None, includes_pe: bool) -> int:
     return q.shape[-1] - (0 if includes_pe or q_pe is None else q_pe.shape[-1])
 
 
+def capped(scores: Tensor, cap: float | None) -> Tensor:
+    return cap * (scores / cap).tanh() if cap else scores
+
+
 def attend(
     scores: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -82,9 +86,7 @@ def mla_attention(
         ahead = position - torch.arange(length - len(q[mine]), length, device=device)[:, None]
         visible = (ahead <= 0) if causal else (ahead <= window_right) | (window_right < 0)
         visible &= (ahead >= -window_left) | (window_left < 0)
-        scores = sm_scale * q[mine] @ keys.T
-        if logits_soft_cap:
-            scores = logits_soft_cap * (scores / logits_soft_cap).tanh()
+        scores = capped(sm_scale * q[mine] @ keys.T, logits_soft_cap)
         out[mine], lse[mine] = attend(scores, keys[:, :width], visible, sinks)
     return out, lse
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from aiter_like.ops.attention.sparse import ExtraKeys
-from aiter_like.testing.mla.reference import Scale, attend, value_dim, whole_rows
+from aiter_like.testing.mla.reference import Scale, attend, capped, value_dim, whole_rows
 
 
 def _listed(keys: ExtraKeys, token: int) -> Tensor:
@@ -24,6 +24,7 @@ def sparse_mla_attention(
     sm_scale: float,
     slot_lens: Tensor | None = None,
     extra: ExtraKeys | None = None,
+    logits_soft_cap: float | None = None,
     q_scale: Scale = None,
     ckv_scale: Scale = None,
     kpe_scale: Scale = None,
@@ -40,7 +41,7 @@ def sparse_mla_attention(
         keys = torch.cat([_listed(each, token) for each in lists if each is not None])
         if len(keys):
             mine = slice(token, token + 1)
-            scores = sm_scale * q[mine] @ keys.T
+            scores = capped(sm_scale * q[mine] @ keys.T, logits_soft_cap)
             visible = keys.new_ones(1, len(keys), dtype=torch.bool)
             out[mine], lse[mine] = attend(scores, keys[:, :width], visible, sinks)
             top[mine] = scores.amax(-1)

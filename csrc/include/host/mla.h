@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "host/numbers.h"
 #include "host/schedule.h"
 #include "params/mla.h"
 
@@ -128,6 +129,10 @@ inline QueryDims checked_query_dims(const Call& call, const TensorView& q_nope,
   return {tokens, heads, latent, rope, value};
 }
 
+inline float checked_soft_cap(const Call& call, double cap) {
+  return cap == 0 ? 0 : positive(call, "logits_soft_cap", cap);
+}
+
 inline ScheduleShape mla_shape(const Call& call, const Requests& requests, const MLATile& tile) {
   ScheduleShape shape = schedule_shape(requests, tile.rows, tile.keys,
                                        call.stream().compute_units * tile.blocks_per_unit);
@@ -171,10 +176,10 @@ void defer_single_scales(MLACore<kCaches>& p, bool has_extra_cache) {
   }
 }
 
-// The tile and the element formats.
+// The tile, the soft cap and the element formats.
 template <int kCaches>
 Features mla_features(const MLACore<kCaches>& p) {
-  Features features = tile_feature(p.schedule.shape.tile_rows);
+  Features features = tile_feature(p.schedule.shape.tile_rows) | (p.soft_cap > 0 ? kSoftCap : 0);
   for (const auto& [latent, rope] : p.sources) {
     features |= latent.is_fp4() ? kE2M1Rows : format_feature(latent.data.dtype);
     if (rope.width) features |= format_feature(rope.data.dtype);

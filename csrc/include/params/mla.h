@@ -19,7 +19,7 @@ constexpr Features kAnyMlaRows = kShortRuns | kAnyFormat | kE2M1Rows | kFp8Queri
 
 // What the kernels for any rows can do with scores. A list of slots has no positions.
 template <Features kKeySource>
-constexpr Features kMlaScoreOptions = kKeySource == kSlotList ? 0 : kWindow | kAnySoftCap;
+constexpr Features kMlaScoreOptions = kAnySoftCap | (kKeySource == kSlotList ? 0 : kWindow);
 
 // One part of the query or key rows, addressed by (token, head) or by (page, row of the page).
 struct RowField {
