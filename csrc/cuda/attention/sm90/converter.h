@@ -14,34 +14,40 @@ class Sm90PrefillConverter {
   AL_DEVICE Sm90PrefillConverter(const AttentionParams& p, Shared& shared)
       : p_(p), shared_(shared) {}
 
-  // In the consumers' order: an item's queries, and then each stage's keys and values.
+  // In the order in which they land and are needed.
   AL_DEVICE void run() {
-    uint32_t flags = KeyTile::kIsLast, items = 0;
-    bool has_values = false;
-    for (PipelineState<Shared::kStages> at; !(flags & KeyTile::kIsEnd); at.advance()) {
-      TileBarriers &keys = shared_.keys_barriers[at.stage],
-                   &values = shared_.values_barriers[at.stage];
-      if constexpr (Shared::kConvertsQueries) {
-        if (flags & KeyTile::kIsLast) convert_queries(items++);
-      }
+    PipelineState<Shared::kKeyStages> keys;
+    PipelineState<Shared::kValueStages> values;
+    for (uint32_t flags = KeyTile::kIsLast, steps = 0; !(flags & KeyTile::kIsEnd); ++steps) {
+      const bool has_queries = Shared::kConvertsQueries && flags & KeyTile::kIsLast;
+      if (Shared::kHasMoreValues && !widen_values(values, steps > 0)) return;
+      if (has_queries) convert_queries();
       if constexpr (Shared::Keys::kIsWidened) {
-        keys.landed.wait(at.parity);
-        flags = read_metadata(&shared_.key_tiles[at.stage].flags);
-        if (!(flags & KeyTile::kIsEnd)) widen(shared_.keys[at.stage]);
-        keys.full.arrive_as_warp();
+        TileBarriers& barriers = shared_.keys_barriers[keys.stage];
+        barriers.landed.wait(keys.parity);
+        flags = read_metadata(&shared_.key_tiles[keys.stage].flags);
+        if (!(flags & KeyTile::kIsEnd)) widen(shared_.keys[keys.stage]);
+        barriers.full.arrive_as_warp();
       }
-      values.landed.wait(at.parity);
-      if (!Shared::Keys::kIsWidened && has_values) {
-        if (read_metadata(&shared_.value_flags[at.stage]) & KeyTile::kIsEnd) return;
-      }
-      if (has_values) widen(shared_.values[at.stage]);
-      values.full.arrive_as_warp();
-      has_values = true;
+      if (!Shared::kHasMoreValues && !widen_values(values, steps > 0)) return;
+      if (has_queries && Shared::kQueryTiles > 1) convert_queries();
+      keys.advance(), values.advance();
     }
   }
 
  private:
   static constexpr int kWarpKeys = Shared::kKeys / 4, kSideBySide = kWaveSize / kWarpKeys;
+
+  // Returns false at the end, if there are no keys to say so.
+  AL_DEVICE bool widen_values(PipelineState<Shared::kValueStages> at, bool exist) const {
+    shared_.values_barriers[at.stage].landed.wait(at.parity);
+    if (!Shared::Keys::kIsWidened && exist &&
+        read_metadata(&shared_.value_flags[at.stage]) & KeyTile::kIsEnd)
+      return false;
+    if (exist) widen(shared_.values[at.stage]);
+    shared_.values_barriers[at.stage].full.arrive_as_warp();
+    return true;
+  }
 
   // A lane fills its own row of one subtile from 64 bytes, so any 8 lanes cover all banks. Going
   // from left to right, it overwrites only what has been read.
@@ -73,18 +79,17 @@ class Sm90PrefillConverter {
     ptx::fence_async_proxy();
   }
 
-  AL_DEVICE void convert_queries(uint32_t item) const {
-    const uint32_t stage = item % Shared::kQueryStages;
-    AL_NO_UNROLL
-    for (int index = 0; index < Shared::kQueryTiles; ++index) {
-      TileBarriers& barriers = shared_.queries_barriers[stage][index];
-      barriers.landed.wait(item / Shared::kQueryStages % 2);
-      if (read_metadata(&shared_.items[item % Shared::kItems].tokens)) {
-        const int exponent = convert_rows(shared_.queries[stage][index]);
-        if (lane_id() < 16) shared_.query_exponents[stage][index * 64 + query_row()] = exponent;
+  AL_DEVICE void convert_queries() {
+    if constexpr (Shared::kConvertsQueries) {
+      const uint32_t stage = query_tiles_ % Shared::kQueryStages;
+      shared_.queries_barriers[stage].landed.wait(query_tiles_ / Shared::kQueryStages % 2);
+      if (read_metadata(
+              &shared_.items[query_tiles_++ / Shared::kQueryTiles % Shared::kItems].tokens)) {
+        const int exponent = convert_rows(shared_.queries[stage]);
+        if (lane_id() < 16) shared_.query_exponents[stage][query_row()] = exponent;
       }
       ptx::fence_async_proxy();
-      barriers.full.arrive_as_warp();
+      shared_.queries_barriers[stage].full.arrive_as_warp();
     }
   }
 
@@ -122,6 +127,7 @@ class Sm90PrefillConverter {
 
   const AttentionParams& p_;
   Shared& shared_;
+  uint32_t query_tiles_ = 0;  // so far
   const int warp_ = uniform(wave_id() % 4);
 };
 

@@ -105,8 +105,8 @@ struct Sm90PrefillOfWidth {
         BlockMask mask;
         bool is_plain, is_done;
         do {
-          state_.advance();
-          shared_.values_barriers[state_.stage].full.wait(state_.parity);
+          keys_.advance(), values_.advance();
+          shared_.values_barriers[values_.stage].full.wait(values_.parity);
           mask = begin_tile();
           await_turn();
           issue_pv<0, kEarlySteps>();
@@ -119,6 +119,10 @@ struct Sm90PrefillOfWidth {
           ptx::pin(scores);
           is_done = is_plain && (release_keys(), speculative_softmax(scores));
         } while (is_done && !(flags_ & KeyTile::kIsLast));
+        if (!is_plain && speculates && is_only_capped() && speculative_softmax<true>(scores)) {
+          release_keys();
+          continue;
+        }
         if (!is_plain) {
           modify_and_mask(mask, scores);
           is_done = speculates && speculative_softmax(scores);
@@ -149,8 +153,6 @@ struct Sm90PrefillOfWidth {
 
     AL_DEVICE CtaTile tile(int age) const { return CtaTile::of(p_, item(age), 1); }
 
-    AL_DEVICE uint32_t query_stage() const { return (items_ - 1) % Shared::kQueryStages; }
-
     AL_DEVICE void await_turn() const {
       index_ ? ptx::sync_named<kFirstTurn + 1, 2 * kWarpgroup>()
              : ptx::sync_named<kFirstTurn, 2 * kWarpgroup>();
@@ -162,18 +164,22 @@ struct Sm90PrefillOfWidth {
     }
 
     AL_DEVICE TileBarriers& query_barriers() const {
-      return shared_.queries_barriers[query_stage()][query_tile()];
+      return shared_.queries_barriers[query_stage_];
     }
 
-    AL_DEVICE void read_flags() { flags_ = read_metadata(&shared_.key_tiles[state_.stage].flags); }
+    AL_DEVICE void read_flags() { flags_ = read_metadata(&shared_.key_tiles[keys_.stage].flags); }
 
     AL_DEVICE bool is_unchanged() const {
       return !(flags_ & (KeyTile::kNeedsMask | KeyTile::kIsModified));
     }
 
+    AL_DEVICE bool is_only_capped() const {
+      return !(flags_ & KeyTile::kNeedsMask) && !ScoreMod::has_alibi(p_) && !ScoreMod::has_bias(p_);
+    }
+
     AL_DEVICE Modifier modifier() const {
-      const uint32_t slot = Shared::kHasOptions ? (items_ - 1) % (Shared::kQueryStages + 1) : 0;
-      return {p_,     shared_,    item(0), shared_.options[slot], shared_.key_tiles[state_.stage],
+      const uint32_t slot = (items_ - 1) % Shared::kOptionStages;
+      return {p_,     shared_,    item(0), shared_.options[slot], shared_.key_tiles[keys_.stage],
               flags_, tile_row(0)};
     }
 
@@ -183,14 +189,16 @@ struct Sm90PrefillOfWidth {
     // 2^-90 too.
     AL_DEVICE float score_scale(int r) const {
       if constexpr (!kConvertsQueries) return item(0).score_scale;
-      const int exponent = shared_.query_exponents[query_stage()][tile_row(r)];
+      const int exponent =
+          shared_.query_exponents[query_stage_][tile_row(r) % SmemTileSw128::kRows];
       return fmaxf(item(0).score_scale * power_of_two(exponent), 0x1p-90f);
     }
 
     AL_DEVICE void begin_item() {
       for (int r = 0; r < 2; ++r) softmax_[r].row_max *= scale_log2(r);  // for `store_results`
-      const uint32_t lap = items_++ / Shared::kQueryStages;
-      query_barriers().full.wait(lap % 2);
+      const uint32_t index = items_++ * Shared::kQueryTiles + query_tile();
+      query_stage_ = index % Shared::kQueryStages;
+      query_barriers().full.wait(index / Shared::kQueryStages % 2);
       for (int r = 0; r < 2; ++r)
         scale_log2_[r] = (has_cap() ? p_.soft_cap : score_scale(r)) * kLog2E;
     }
@@ -201,7 +209,7 @@ struct Sm90PrefillOfWidth {
     AL_DEVICE BlockMask begin_tile() {
       const bool must_fence = !Shared::Keys::kIsWidened && !p_.keys.box_rows;
       if (must_fence || Shared::kHasOptions)
-        shared_.keys_barriers[state_.stage].full.wait(state_.parity);
+        shared_.keys_barriers[keys_.stage].full.wait(keys_.parity);
       if (must_fence) ptx::fence_async_proxy();
       if (!Shared::kHasOptions) return {};
       read_flags();
@@ -209,10 +217,10 @@ struct Sm90PrefillOfWidth {
     }
 
     AL_DEVICE void issue_qk(Scores& scores) const {
-      if (!Shared::kHasOptions) shared_.keys_barriers[state_.stage].full.wait(state_.parity);
-      const Descriptor keys = shared_.keys[state_.stage].descriptor();
+      if (!Shared::kHasOptions) shared_.keys_barriers[keys_.stage].full.wait(keys_.parity);
+      const Descriptor keys = shared_.keys[keys_.stage].descriptor();
       // `uniform` keeps these descriptors from being hoisted into registers.
-      const Descriptor queries = shared_.queries[query_stage()][uniform(query_tile())].descriptor();
+      const Descriptor queries = shared_.queries[uniform(query_stage_)].descriptor();
       ptx::wgmma_begin();
       AL_UNROLL
       for (int step = 0; step < kKeySteps; ++step) {
@@ -224,7 +232,7 @@ struct Sm90PrefillOfWidth {
 
     template <int kBegin, int kEnd>
     AL_DEVICE void issue_pv() {
-      Descriptor values = shared_.values[state_.stage].descriptor();
+      Descriptor values = shared_.values[values_.stage].descriptor();
       values.low += first_column() / SmemTileSw128::kColumns * Shared::Values::kSubtileBytes >> 4;
       if constexpr (kBegin == 0) {
         ptx::pin(output_);
@@ -252,14 +260,14 @@ struct Sm90PrefillOfWidth {
     AL_DEVICE void wait_for_pv() {
       ptx::wgmma_wait<0>();
       ptx::pin(output_);
-      if (holds_values_) shared_.values_barriers[state_.stage].empty.arrive_as_warp();
+      if (holds_values_) shared_.values_barriers[values_.stage].empty.arrive_as_warp();
       holds_values_ = false;
     }
 
     // And the queries, after their last use.
     AL_DEVICE void release_keys() {
       sync_wave();
-      ptx::mbarrier_arrive(shared_.keys_barriers[state_.stage].empty.address(),
+      ptx::mbarrier_arrive(shared_.keys_barriers[keys_.stage].empty.address(),
                            lane_id() < KeyTile::kReaders);
       ptx::mbarrier_arrive(query_barriers().empty.address(), flags_ & KeyTile::kIsLast);
     }
@@ -288,8 +296,10 @@ struct Sm90PrefillOfWidth {
     }
 
     // Leaves the scores as they are, in case it fails. A step's P may be replaced once its P V is
-    // done.
+    // done. With kCaps it applies the cap too, whose multiplies then hide behind the exponentials.
+    template <bool kCaps = false>
     AL_DEVICE bool speculative_softmax(const Scores& scores) {
+      const Floats<2> inward{score_scale(0) * p_.inverse_cap, score_scale(1) * p_.inverse_cap};
       Array<SpeculativeSoftmax<kKeys / 4>, 2> rows{
           {{softmax_[0].row_max * scale_log2(0)}, {softmax_[1].row_max * scale_log2(1)}}};
       const auto fails = [&] { return ballot(rows[0].fails() | rows[1].fails()); };
@@ -303,7 +313,8 @@ struct Sm90PrefillOfWidth {
         AL_UNROLL
         for (int i = 0; i < 8; ++i) {
           const int r = i / 4, at = step * 4 + i % 4;
-          probs[r][i % 4] = rows[r].exponentiate(scores[r][at], scale_log2(r), at == 0);
+          const float score = kCaps ? ptx::tanh(scores[r][at] * inward[r]) : scores[r][at];
+          probs[r][i % 4] = rows[r].exponentiate(score, scale_log2(r), at == 0);
         }
         probs_[step] = to_operand<PvElement>(probs, 0);
       }
@@ -423,12 +434,13 @@ struct Sm90PrefillOfWidth {
     const Params& p_;
     Shared& shared_;
     const int index_;
-    uint32_t items_ = 0;
+    uint32_t items_ = 0, query_stage_;
     uint32_t flags_ = KeyTile::kIsLast;  // of the latest KeyTile
     bool has_output_ = false;            // else the next product overwrites `output_`
     bool holds_values_ = false;
     Floats<2> scale_log2_{1, 1};  // the second is only for converted queries
-    PipelineState<Shared::kStages> state_{Shared::kStages - 1, 1};  // just before the first
+    PipelineState<Shared::kKeyStages> keys_{Shared::kKeyStages - 1, 1};  // just before the first
+    PipelineState<Shared::kValueStages> values_{Shared::kValueStages - 1, 1};
     Array<Softmax, 2> softmax_;
     Array<Array<uint32_t, 4>, kValueSteps> probs_{};
     ptx::Accumulator<kColumns> output_{};

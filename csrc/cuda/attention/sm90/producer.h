@@ -55,11 +55,12 @@ class Sm90PrefillProducer {
     auto at = first_lap<Shared::kQueryStages>();
     PipelineState<Shared::kItems> slot;
     int resume_at = -1;
-    for (int next = blockIdx.x, count = 0;; ++count, slot.advance(), at.advance()) {
+    for (int next = blockIdx.x, count = 0;; ++count, slot.advance()) {
       if (lane_id() == 0) {
-        ScaledItem item = resume_at < 0 ? find_item(next) : shared_.whole_item;
-        if (kIsInvariant) {
-          shared_.whole_item = item;
+        ScaledItem item =
+            resume_at < 0 ? find_item(next) : shared_.items[Shared::kItems * kIsInvariant];
+        if constexpr (kIsInvariant) {
+          shared_.items[Shared::kItems] = item;
           item = segment_at(p_, item, resume_at < 0 ? item.key_begin : resume_at);
         }
         shared_.items[slot.stage] = item;
@@ -68,10 +69,10 @@ class Sm90PrefillProducer {
       const CtaTile tile = CtaTile::of(p_, shared_.items[slot.stage], 1);
       const bool is_end = uniform(tile.tokens) == 0;
       if constexpr (Shared::kHasOptions) {
-        if (!is_end) find_options(tile, shared_.options[count % (Shared::kQueryStages + 1)]);
+        if (!is_end) find_options(tile, shared_.options[count % Shared::kOptionStages]);
       }
       AL_NO_UNROLL
-      for (int i = 0; i < Shared::kQueryTiles; ++i) load_queries(tile, i, at);
+      for (int i = 0; i < Shared::kQueryTiles; ++i, at.advance()) load_queries(tile, i, at);
       if (is_end) return;
       if (next != kDynamic) next = uniform(tile.next);
       if (kIsInvariant) resume_at = tile.is_continued ? tile.key_end : -1;
@@ -101,11 +102,12 @@ class Sm90PrefillProducer {
 
   AL_DEVICE void load_queries(const CtaTile& tile, int index,
                               PipelineState<Shared::kQueryStages> at) {
-    Queries& queries = shared_.queries[at.stage][index];
-    TileBarriers& barriers = shared_.queries_barriers[at.stage][index];
+    Queries& queries = shared_.queries[at.stage];
+    TileBarriers& barriers = shared_.queries_barriers[at.stage];
     Barrier& landed = Shared::kConvertsQueries ? barriers.landed : barriers.full;
     const int first = index * Queries::kRows, rows = uniform(tile.rows);
-    if (Shared::kQueryStages == 1) prefetch_queries(tile, first);
+    if (Shared::kQueryStages < 4 && !uniform(barriers.empty.test(at.parity)))
+      prefetch_queries(tile, first);
     barriers.empty.wait(at.parity);
     bool has_gathered = false;
     AL_NO_UNROLL
@@ -131,7 +133,7 @@ class Sm90PrefillProducer {
     landed.arrive_as_warp();
   }
 
-  // With one stage, their load cannot start until the item before has done with its own.
+  // For queries whose load must wait until the item before has done with its own.
   AL_DEVICE void prefetch_queries(const CtaTile& tile, int first) const {
     AL_NO_UNROLL
     for (int row = first; row < first + Queries::kRows; row += kBlockRows) {
@@ -147,7 +149,7 @@ class Sm90PrefillProducer {
   AL_DEVICE void locate() {
     // Finding an item takes a chain of slow loads. Any sooner, a block might take one that another
     // would be free for first.
-    constexpr int kTilesToFindItem = 5 - Shared::kStages;
+    constexpr int kTilesToFindItem = 5 - Shared::kKeyStages;
     auto at = first_lap<Shared::kLocatedTiles>();
     PipelineState<Shared::kItems> slot;
     for (int count = 0;; ++count, slot.advance()) {
@@ -214,13 +216,13 @@ class Sm90PrefillProducer {
     return valid;
   }
 
-  // A stage has a tile's keys, and the values of the tile before. So the first has no values, and
-  // the last no keys.
+  // A consumer's step takes a tile's keys, and the values of the tile before. So the first step has
+  // no values, and the last no keys.
   template <bool kIsKeys, class Tile>
   AL_DEVICE void load(Tile* tiles, TileBarriers* all_barriers, const Strided<3>& cache,
                       const RowSource& source) {
     PipelineState<Shared::kLocatedTiles> from;
-    auto at = first_lap<Shared::kStages>();
+    auto at = first_lap<kIsKeys ? Shared::kKeyStages : Shared::kValueStages>();
     const auto landed_at = [&](int stage) -> Barrier& {
       return Tile::kIsWidened ? all_barriers[stage].landed : all_barriers[stage].full;
     };

@@ -135,31 +135,41 @@ struct Sm90PrefillShared {
     char bytes[16 * (kHasOptions ? std::max(kBlocks, 2) * kBiasPitch * 2 : 128)];
   };
 
-  static constexpr int kQueryStages = sizeof(Queries) > (kHasOptions ? 8192 : 16384) ? 1 : 2;
+  // Keys and values are a ring each, and so are the consumers' tiles of queries. Values are
+  // released later than keys and needed sooner, so if they can have a third stage, queries give up
+  // a fourth.
+  static constexpr int kItemsOfQueries = sizeof(Queries) > (kHasOptions ? 8192 : 16384) ? 1 : 2;
+  static constexpr int kOptionStages = kHasOptions ? kItemsOfQueries + 1 : 1;
   using ItemOptions = RowOptions[kHasOptions ? kQueryTiles * Queries::kRows : 1];
-  static constexpr int kSpareBytes = kMaxSharedBytes - 4 * kConsumers * sizeof(Staging) -
-                                     kQueryStages * kQueryTiles * sizeof(Queries) -
-                                     kHasOptions * (kQueryStages + 1) * sizeof(ItemOptions);
-  static constexpr int kStageBytes = sizeof(Keys) + sizeof(Values);
-  static constexpr int kStages = std::min((kSpareBytes - 3072) / kStageBytes, 4);
-  static constexpr int kLocatedTiles = kSpareBytes - kStages * kStageBytes >= 8192 ? 4 : 2;
+  static constexpr int kSmallBytes = 3072;  // what the rest takes, with two located tiles
+  static constexpr int kFreeBytes = kMaxSharedBytes - kSmallBytes -
+                                    4 * kConsumers * sizeof(Staging) -
+                                    kItemsOfQueries * kQueryTiles * sizeof(Queries) -
+                                    kHasOptions * kOptionStages * sizeof(ItemOptions);
+  static constexpr int kKeyStages = std::min<int>(kFreeBytes / (sizeof(Keys) + sizeof(Values)), 4);
+  static constexpr int kSpareBytes = kFreeBytes - kKeyStages * (sizeof(Keys) + sizeof(Values));
+  static constexpr bool kHasMoreValues =
+      kKeyStages == 2 && kItemsOfQueries == 2 && kSpareBytes + sizeof(Queries) >= sizeof(Values);
+  static constexpr int kValueStages = kKeyStages + kHasMoreValues;
+  static constexpr int kQueryStages = kItemsOfQueries * kQueryTiles - kHasMoreValues;
+  static constexpr int kLocatedTiles = !kHasMoreValues && kSpareBytes >= 4096 ? 4 : 2;
   // An item is found while the consumers may still be storing the results of the fourth before it.
   static constexpr int kItems = 5;
 
-  Queries queries[kQueryStages][kQueryTiles];
-  Keys keys[kStages];
-  Values values[kStages];
+  Queries queries[kQueryStages];
+  Keys keys[kKeyStages];
+  Values values[kValueStages];
   Staging staging[4 * kConsumers];
-  ItemOptions options[kHasOptions ? kQueryStages + 1 : 1];
-  ScaledItem items[kItems], whole_item;  // of which the latest may be a segment
+  ItemOptions options[kOptionStages];
+  ScaledItem items[kItems + kHasOptions];  // the last is what the latest is a segment of
   LocatedTile located[kLocatedTiles];
-  KeyTile key_tiles[kStages];
-  uint32_t value_flags[kStages];
-  int8_t query_exponents[kQueryStages][kQueryTiles * Queries::kRows];  // undo a row's conversion
+  KeyTile key_tiles[kKeyStages];
+  uint32_t value_flags[kValueStages];
+  int8_t query_exponents[kQueryStages][Queries::kRows];  // undo a row's conversion
   Barrier item_wanted, item_found;
   StageBarriers located_barriers[kLocatedTiles];
-  TileBarriers queries_barriers[kQueryStages][kQueryTiles];
-  TileBarriers keys_barriers[kStages], values_barriers[kStages];
+  TileBarriers queries_barriers[kQueryStages], keys_barriers[kKeyStages],
+      values_barriers[kValueStages];
 
   // For the block's first four threads.
   AL_DEVICE void init_barriers() {
@@ -172,14 +182,11 @@ struct Sm90PrefillShared {
     if (i == 0) item_wanted.init(1), item_found.init(1);
     if (i < kLocatedTiles)
       located_barriers[i].full.init(kWaveSize), located_barriers[i].empty.init(2 * kWaveSize);
-    if (i < kQueryStages * kQueryTiles) {
-      init(queries_barriers[i / kQueryTiles][i % kQueryTiles], kConvertsQueries,
-           kConsumers / kQueryTiles * kWarpgroup);
-    }
-    if (i < kStages) {
+    if (i < kQueryStages)
+      init(queries_barriers[i], kConvertsQueries, kConsumers / kQueryTiles * kWarpgroup);
+    if (i < kKeyStages)
       init(keys_barriers[i], Keys::kIsWidened, 4 * kConsumers * KeyTile::kReaders);
-      init(values_barriers[i], Values::kIsWidened, 4 * kConsumers);
-    }
+    if (i < kValueStages) init(values_barriers[i], Values::kIsWidened, 4 * kConsumers);
     ptx::fence_async_proxy();
   }
 };
