@@ -65,6 +65,7 @@ class Sm90PrefillConverter {
       AL_UNROLL
       for (int i = 0; i < 4; ++i) chunks[i] = ptx::load_shared(from ^ i * 16);
       if (kSideBySide > 1) sync_wave();
+      if (Tile::kSubtiles % kSideBySide && subtile >= Tile::kSubtiles) break;
       const auto store = [&](auto to_fp16) {
         AL_UNROLL
         for (int i = 0; i < 8; ++i) {
