@@ -19,7 +19,12 @@ class CdnaProducer {
   AL_USE_POLICY(Policy);
   static constexpr int kKeyDim = AL_KEY_DIM, kValueDim = AL_VALUE_DIM;
   static constexpr int kHalfWaves = 4, kHalfThreads = kHalfWaves * kWaveSize;
-  static constexpr int kGroups = AL_ARCH == 942 && kKeyDim > 64 ? 1 : 2;  // of 32 keys, in a tile
+  // Of 32 keys, in a tile: as LDS allows on gfx942, and registers on gfx950.
+  static constexpr int kGroups = kKeyDim > (AL_ARCH == 942    ? 64
+                                            : Mask::kIsCustom ? 128
+                                                              : 192)
+                                     ? 1
+                                     : 2;
   static constexpr int kKeys = kGroups * Mfma32x32::kSide,
                        kValueTiles = kValueDim / Mfma32x32::kSide;
 
