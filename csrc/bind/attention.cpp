@@ -25,13 +25,8 @@ struct RangeArguments {
 };
 
 void add_ranges(const Call& call, Requests& all, const RangeArguments& a) {
-  call.require(a.window_left >= -1, "window_left must be at least -1, got ", a.window_left);
-  call.require(a.window_right >= -1, "window_right must be at least -1, got ", a.window_right);
-  call.require(a.window_right <= 0 || all.window_right < 0, "window_right=", a.window_right,
-               " needs causal=False");
+  set_window(call, all, a.window_left, a.window_right);
   call.require(a.chunk_size >= 0, "chunk_size must be at least 0, got ", a.chunk_size);
-  all.window_left = a.window_left < kMaxKeys ? a.window_left : -1;
-  if (all.window_right < 0 && a.window_right < all.tokens) all.window_right = a.window_right;
   if (a.chunk_size) all.chunk = FastDiv::by(std::min<int64_t>(a.chunk_size, kMaxKeys));
   const Dim batch("batch", all.batch);
   if (a.causal) check(*a.causal).shape({batch}).dtype({kBool, kU8, kI32, kI64});

@@ -127,12 +127,12 @@ def test_a_long_mask_is_found_when_the_last_request_has_no_queries(device, page_
     run_and_check_attention(a | {"mask": mask[:130]})
 
 
-def test_an_invariant_plan_and_its_call_must_agree_on_qo_indptr(device):
-    with_it = attention_arguments(device, [10, 20], [1, 1], batch_invariant=True)
+def test_a_plan_for_longer_requests_needs_qo_indptr(device):
+    with_it = attention_arguments(device, [10, 20, 5, 5, 5], [1] * 5, max_query_len=99)
     without = with_it | {"qo_indptr": None}
-    for planned, called in ((with_it, without), (without, with_it)):
-        with pytest.raises(ValueError, match="plan must have qo_indptr="):
-            aiter_like.paged_attention(**called, plan=attention_plan(planned))
+    run_and_check_attention(with_it | {"plan": attention_plan(without)})
+    with pytest.raises(ValueError, match="qo_indptr must be given, as it was for plan"):
+        aiter_like.paged_attention(**without, plan=attention_plan(with_it))
 
 
 def test_a_plan_for_another_batch_is_refused_or_a_fault(device):

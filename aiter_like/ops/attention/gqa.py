@@ -9,7 +9,12 @@ import torch
 from torch import Tensor
 
 from aiter_like.jit.decorator import compile_ops
-from aiter_like.ops.attention.plan import AttentionPlan, indptr_setting, range_settings, schedule_of
+from aiter_like.ops.attention.plan import (
+    AttentionPlan,
+    planned_query_len,
+    range_settings,
+    schedule_of,
+)
 from aiter_like.ops.attention.variants import DEFINES, FP8, Variant, checked_variant
 from aiter_like.ops.checks import checked_shape
 
@@ -223,11 +228,10 @@ def paged_attention(
     if plan is not None:
         is_causal, has_ranges = range_settings(causal, bidirectional_ranges)
         schedule = schedule_of(
-            op, plan, head_dim, batch, tokens, heads, batch_invariant,
-            indptr_setting(qo_indptr, batch_invariant), is_causal, q.dtype, kv_heads, window_left,
-            window_right, value_dim, chunk_size, has_ranges,
+            op, plan, head_dim, batch, tokens, heads, batch_invariant, is_causal, q.dtype, kv_heads,
+            window_left, window_right, value_dim, chunk_size, has_ranges,
         )  # fmt: skip
-        max_query_len = plan._settings[-1]
+        max_query_len = planned_query_len(op, plan, qo_indptr is not None)
     if out is None:
         shape = tokens, heads, value_dim
         out = q.new_empty(*shape, dtype=variant[0]) if q.itemsize == 1 else q.new_empty(*shape)

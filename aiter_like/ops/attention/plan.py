@@ -18,8 +18,8 @@ _BYTES_PER_WORK_TILE, _BLOCKS_PER_COMPUTE_UNIT, _FEWEST_TILE_ROWS = 64, 4, 16
 
 # What a plan must share with a call. MLA's are those that it names to `mla_plan`.
 _SETTINGS = (
-    "head_dim", "batch", "num_tokens", "num_heads", "batch_invariant", "qo_indptr", "causal",
-    "dtype", "num_kv_heads", "window_left", "window_right", "value_dim", "chunk_size",
+    "head_dim", "batch", "num_tokens", "num_heads", "batch_invariant", "causal", "dtype",
+    "num_kv_heads", "window_left", "window_right", "value_dim", "chunk_size",
     "bidirectional_ranges", "max_query_len",
 )  # fmt: skip
 _GIVEN = "<a tensor>"
@@ -51,9 +51,12 @@ def _new_schedule(like: Tensor, work_tiles: int, per_compute_unit: int) -> Tenso
     return like.new_empty(work_tiles * _BYTES_PER_WORK_TILE, dtype=torch.uint8)
 
 
-def indptr_setting(qo_indptr: Tensor | None, batch_invariant: bool) -> str | None:
-    """A batch-invariant plan may hold a second schedule, but only if it had a `qo_indptr`."""
-    return _GIVEN if batch_invariant and qo_indptr is not None else None
+def planned_query_len(op: str, plan: AttentionPlan, has_indptr: bool) -> int | None:
+    """The plan's `max_query_len`, which lays it out otherwise than a call without `qo_indptr`."""
+    length: int | None = plan._settings[-1]
+    if length and not has_indptr:
+        raise ValueError(f"{op}: qo_indptr must be given, as it was for plan")
+    return length
 
 
 def range_settings(causal: bool | Tensor, ranges: Tensor | None) -> tuple[bool | str, str | None]:
@@ -72,12 +75,13 @@ def schedule_of(op: str, plan: AttentionPlan, *settings: object, name: str = "pl
     return plan._schedule
 
 
-def mla_plan(op: str, plan: AttentionPlan, **settings: object) -> tuple[Tensor, int | None]:
+def mla_plan(
+    op: str, plan: AttentionPlan, has_indptr: bool = True, **settings: object
+) -> tuple[Tensor, int | None]:
     """The same for MLA, which only some settings concern, and the plan's `max_query_len`."""
     own: dict[str, Any] = dict(zip(_SETTINGS, getattr(plan, "_settings", ()), strict=False))
-    return schedule_of(op, plan, *(own | settings | {"head_dim": None}).values()), own[
-        "max_query_len"
-    ]
+    schedule = schedule_of(op, plan, *(own | settings | {"head_dim": None}).values())
+    return schedule, planned_query_len(op, plan, has_indptr)
 
 
 @compile_ops("mla", mutates=("schedule",))
@@ -163,11 +167,11 @@ def plan_attention(
         )
     if head_dim is not None and value_dim is None:
         value_dim = 128 if head_dim == 192 else head_dim
+    max_query_len = None if qo_indptr is None else max_query_len
     is_causal, has_ranges = range_settings(causal, bidirectional_ranges)
     settings = (
-        head_dim, batch, num_tokens, num_heads, batch_invariant,
-        indptr_setting(qo_indptr, batch_invariant), is_causal, dtype, num_kv_heads, *window,
-        value_dim, chunk_size, has_ranges, max_query_len,
+        head_dim, batch, num_tokens, num_heads, batch_invariant, is_causal, dtype, num_kv_heads,
+        *window, value_dim, chunk_size, has_ranges, max_query_len,
     )  # fmt: skip
     schedule = None if out is None else schedule_of("plan_attention", out, *settings, name="out")
     queries = qo_indptr, num_tokens, num_heads

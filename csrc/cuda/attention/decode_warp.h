@@ -1,10 +1,26 @@
 // What each of SplitKvWarps' warps runs on its own keys, for up to 16 rows.
 #pragma once
 
-#include "attention/decode_mma.h"
+#include "attention/decode_mma_nvfp4.h"
+#include "attention/decode_mma_row_scales.h"
 #include "kernels/attention/gqa/portable.h"
 
 namespace aiter_like {
+
+template <class Policy, class X = typename Policy::Element>
+auto decode_mma() {
+  constexpr Features kHas = Policy::kFeatures;
+  if constexpr (kHas & kNvfp4Rows) {
+    return DecodeMmaNvfp4<X, AL_KEY_DIM, AL_VALUE_DIM>{};
+  } else if constexpr (kHas & kRowScales) {
+    return DecodeMmaRowScales<X, AL_KEY_DIM, AL_VALUE_DIM>{};
+  } else if constexpr (Policy::Format::kHasFp8) {
+    using ToFp16 = std::conditional_t<bool(kHas & kE5M2Rows), E5M2ToFp16, E4M3ToFp16>;
+    return DecodeMmaFp8<X, AL_KEY_DIM, AL_VALUE_DIM, ToFp16>{};
+  } else {
+    return DecodeMma16Bit<X, AL_KEY_DIM, AL_VALUE_DIM>{};
+  }
+}
 
 // The warp copies 32 keys and their values at a time with cp.async. It asks for the next keys as
 // soon as it has the scores, and for the next values as soon as it has used these. Bound by memory,
@@ -14,10 +30,8 @@ template <class Policy, int kSharedBytes>
 class DecodeWarp {
  public:
   AL_USE_POLICY(Policy);
-  using ToFp16 = std::conditional_t<bool(Policy::kFeatures& kE5M2Rows), E5M2ToFp16, E4M3ToFp16>;
-  using Matrix =
-      std::conditional_t<Format::kHasFp8, DecodeMmaFp8<X, AL_KEY_DIM, AL_VALUE_DIM, ToFp16>,
-                         DecodeMma16Bit<X, AL_KEY_DIM, AL_VALUE_DIM>>;
+  using Matrix = decltype(decode_mma<Policy>());
+  static constexpr bool kIsNvfp4 = Policy::kFeatures & kNvfp4Rows;
 
   struct Stage {
     typename Matrix::Keys keys;
@@ -25,7 +39,7 @@ class DecodeWarp {
   };
 
   // Beside the widest values, queries do not fit in registers.
-  static constexpr bool kStoresQueries = AL_VALUE_DIM > 128;
+  static constexpr bool kStoresQueries = AL_VALUE_DIM > 128 || kIsNvfp4;
   using StoredQueries =
       QueryStep[kStoresQueries ? Matrix::kSteps : 1][kStoresQueries ? kWaveSize : 1];
   static constexpr int kKeys = Matrix::kKeys,
@@ -50,9 +64,9 @@ class DecodeWarp {
     AL_UNROLL
     for (int i = 0; i < kStages; ++i) {
       const RowIndex place = take_place();
-      refill(shared.stages[i].keys, p.k, p.key_dim, place);
+      refill(shared.stages[i].keys, p.k, p.k_scales, p.key_dim, place);
       if (i == 0) load_queries();
-      refill(shared.stages[i].values, p.v, p.output.width, place);
+      refill(shared.stages[i].values, p.v, p.v_scales, p.output.width, place);
     }
   }
 
@@ -72,7 +86,7 @@ class DecodeWarp {
       await_oldest();
       auto scores = mma_.scores(stage.keys, query);
       const RowIndex place = take_place();
-      refill(stage.keys, p_.k, p_.key_dim, place);
+      refill(stage.keys, p_.k, p_.k_scales, p_.key_dim, place);
 
       Array<uint32_t, Matrix::kLaneRows> visible;
       AL_UNROLL
@@ -88,9 +102,10 @@ class DecodeWarp {
       }
       const auto probs = accumulator_.softmax_step(scores, visible, scale);
       await_oldest();
-      Matrix::add(accumulator_.output[0], probs, stage.values);
-      refill(stage.values, p_.v, p_.output.width, place);
+      mma_.add(accumulator_.output[0], probs, stage.values);
+      refill(stage.values, p_.v, p_.v_scales, p_.output.width, place);
     }
+    if constexpr (Policy::kFeatures & kRowScales) mma_.finish(accumulator_.output[0]);
     return accumulator_;
   }
 
@@ -141,10 +156,17 @@ class DecodeWarp {
   }
 
   template <class Rows>
-  AL_DEVICE void refill(Rows& rows, const Strided<3>& cache, int width, RowIndex place) {
+  AL_DEVICE void refill(Rows& rows, const Strided<3>& cache, const Strided<3>& scales, int width,
+                        RowIndex place) {
     sync_wave();
-    if (ahead_ - kKeys < tile_.key_end)
-      rows.start_filling(place.in(cache, tile_.kv_head()), width / (Format::kHasFp8 ? 16 : 8));
+    if (ahead_ - kKeys < tile_.key_end) {
+      if constexpr (Policy::kFeatures & kAnyGroupScales) {
+        rows.start_filling(place.in(cache, tile_.kv_head()), place.in(scales, tile_.kv_head()),
+                           width);
+      } else {
+        rows.start_filling(place.in(cache, tile_.kv_head()), width / (Format::kHasFp8 ? 16 : 8));
+      }
+    }
     ptx::commit_copies();
   }
 

@@ -28,6 +28,11 @@ constexpr int kDecodeWaves =
 template <class P>
 using Decode = SplitKvWarps<DecodeWarp<P, split_kv_bytes_each(kDecodeWaves)>, kDecodeWaves>;
 
+// Widening e2m1 takes so many instructions that a scheduler needs more warps to choose from.
+constexpr int kNvfp4Warps = AL_KEY_DIM <= 128 ? 12 : kDecodeWaves;
+template <class P>
+using Nvfp4Decode = SplitKvWarps<DecodeWarp<P, split_kv_bytes_each(kNvfp4Warps)>, kNvfp4Warps>;
+
 // These widen fp8 values in shared memory. In registers, the widest would spill.
 template <class P, int kWarps>
 using Portable = PortableGqa<P, kWarps, kPrefillTileRows, WaveMatrix<IfFp8Scores<P, fp16>>,
@@ -58,6 +63,8 @@ using GqaKernels = KernelTable<AL_ELEMENT, AttentionParams, kRagged | kWindow | 
      Row<2,  Decode,          kAnyDecode | k16BitRows, kHasSplitKvWarps>,
      Row<2,  Decode,          kAnyDecode | kNativeFp8 | kFp8Queries, kHasFp8Decode>,
      Row<2,  Decode,          kAnyDecode | kE5M2Rows | kFp8Queries, kHasSplitKvWarps>,
+     Row<3,  Nvfp4Decode,     kDecode | kNvfp4Rows, kHasFp8Decode>,
+     Row<3,  Decode,          kDecode | kNativeFp8 | kRowScales, kHasFp8Decode, kRowScales>,
      Row<3,  PortableDecode,  kDecode | kAnyGqaOption>,
 #if AL_HOPPER_KERNELS
      Row<5,  Sm90PrefillOr96, kPrefill | k16BitRows, kHasPlainPrefill>,

@@ -2,14 +2,16 @@
 // cp.async. hip/platform/copies.h is its twin.
 #pragma once
 
-#include <ptx/words.h>
+#include <ptx/zero_fill.h>
 
-#include "kernels/common/packed.h"
+#include "platform.h"
 
 namespace aiter_like {
 
 // A ring that has `ahead` tiles in flight.
 constexpr int stages_for(int ahead) { return ahead + 1; }
+
+constexpr bool kCopiesNeedAlignment = true;  // to their size
 
 // A row to copy, or with a null address zeros.
 struct CopySource {
@@ -29,9 +31,8 @@ struct Copies {
   // For a row that is aligned to only 4 bytes.
   AL_DEVICE void start_unaligned(int, void* to, CopySource row, int offset) {
     AL_UNROLL
-    for (int at = 0; at < kBytes && row.bytes; at += 4)
-      ptx::copy_4_async(ptx::shared_address(to) + at, row.bytes + offset + at);
-    if (!row.bytes) store(static_cast<float*>(to), Packed<float, kBytes / 4>{});
+    for (int at = 0; at < kBytes; at += 4)
+      ptx::copy_4_async(ptx::shared_address(to) + at, row.bytes + offset + at, row.bytes);
   }
 
   // For each copy of the tile before, ahead of the next `start`.

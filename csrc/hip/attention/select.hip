@@ -12,6 +12,7 @@ namespace aiter_like {
 // A wave holds 32 queries and their outputs. Eight waves have 256 registers each, which serves the
 // ping-pong kernel up to 192 columns and the portable one up to 128. Four waves have 512 each.
 constexpr bool kHasPingPong = AL_KEY_DIM <= 192;
+constexpr bool kHasFp8Rows = AL_KEY_DIM <= 256;
 constexpr int kPrefillTileRows = kHasPingPong ? kPingPongRows : kPrefillRows;
 
 template <class P>
@@ -27,12 +28,12 @@ using PortablePrefill =
 
 // clang-format off
 using GqaKernels = KernelTable<AL_ELEMENT, AttentionParams, kRagged | kWindow | kAnySoftCap, 0,
-  Fp8Row<1, PortableDecode,  kDecode  | kFp8GqaOptions>,
+  Fp8Row<1, PortableDecode,  kDecode  | kFp8GqaOptions, kHasFp8Rows>,
      Row<1, PortableDecode,  kDecode  | kAnyGqaOption>,
      Row<2, PingPong,        kPrefill | kAnyFormat, kHasPingPong>,
   Fp8Row<2, PingPong,        kPrefill, kHasPingPong>,
      Row<4, PingPong,        kPrefill | kAnyGqaFormat | kCustomMask | kBias | kNarrowHeads | kInvariant, kHasPingPong>,
-  Fp8Row<3, PortablePrefill, kPrefill | kFp8GqaOptions | kInvariant>,
+  Fp8Row<3, PortablePrefill, kPrefill | kFp8GqaOptions | kInvariant, kHasFp8Rows>,
      Row<3, PortablePrefill, kPrefill | kAnyGqaOption | kInvariant>>;
 // clang-format on
 

@@ -9,6 +9,8 @@ namespace aiter_like {
 
 constexpr int stages_for(int) { return 1; }
 
+constexpr bool kCopiesNeedAlignment = false;  // beyond 4 bytes
+
 // A row to copy, or with a null address zeros. Reading those saves clearing registers and branching
 // round each load.
 struct CopySource {
@@ -35,11 +37,6 @@ struct Copies {
     };
     const auto global = (const Unaligned __attribute__((address_space(1)))*)(row.bytes + offset);
     held[i] = bit_cast<Packed<float, kBytes / 4>>(Words(global->words));
-  }
-
-  // For a row that is aligned to only 4 bytes, which is all that a load needs.
-  AL_DEVICE void start_unaligned(int i, void* to, CopySource row, uint32_t offset) {
-    start(i, to, row, offset);
   }
 
   AL_DEVICE void land(int i, void* to) const { store(static_cast<float*>(to), held[i]); }

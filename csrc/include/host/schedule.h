@@ -29,6 +29,14 @@ inline Requests checked_requests(const Call& call, const TensorView& kv_lens,
   };
 }
 
+inline void set_window(const Call& call, Requests& all, int64_t left, int64_t right) {
+  call.require(left >= -1, "window_left must be at least -1, got ", left);
+  call.require(right >= -1, "window_right must be at least -1, got ", right);
+  call.require(right <= 0 || all.window_right < 0, "window_right=", right, " needs causal=False");
+  all.window_left = left < kMaxKeys ? left : -1;
+  if (all.window_right < 0 && right < all.tokens) all.window_right = right;
+}
+
 // How many tiles of rows most requests have, as far as the host can tell, sets the CTA group's
 // size.
 inline ScheduleShape schedule_shape(const Requests& requests, int tile_rows, int tile_keys,
@@ -69,17 +77,6 @@ class BumpAllocator {
   int64_t used_ = 0;
 };
 
-// Cuts one-token requests into fixed splits: as many as keep each within `most_rows` partial rows.
-inline void allow_fixed_splits(const Call& call, const Requests& requests, int most_rows,
-                               ScheduleShape& shape) {
-  const int heads = requests.heads.divisor * requests.head_sets;
-  if (2 * heads > most_rows) return;
-  shape.fixed_splits = std::min(most_rows / heads, kMaxFixedSplits);
-  shape.partial_rows = requests.heads.divisor;
-  call.count("the rows of partial results, with batch_invariant,",
-             int64_t{requests.batch} * heads * shape.fixed_splits);
-}
-
 // For a batch-invariant schedule whose kernel holds `columns` of each row's result.
 inline void allow_segments(ScheduleShape& shape, int log2_keys, int columns) {
   shape.log2_segment = log2_keys, shape.partial_rows = 1;
@@ -92,13 +89,11 @@ inline PlanParams allocate_plan(BumpAllocator& memory, const Requests& requests,
   const bool fit_one_work_tile = int64_t{requests.most_tokens} * heads <= shape.work_tile_rows();
   const int further_work_tiles =
       fit_one_work_tile ? 0 : requests.tokens * heads / shape.work_tile_rows();
-  const int max_work_tiles =
-      requests.head_sets * (requests.batch * shape.fixed_splits + 2 + further_work_tiles);
-  const int ranges = shape.fixed_splits > 1 ? requests.sets_in_batch() : shape.cta_groups;
+  const int max_work_tiles = requests.head_sets * (requests.batch + 2 + further_work_tiles);
   return {
       .requests = requests,
       .schedule = {shape, memory.take<WorkItem>(shape.cta_groups + max_work_tiles),
-                   memory.take<MergeSummary>(1), memory.take<MergeRange>(ranges)},
+                   memory.take<MergeSummary>(1), memory.take<MergeRange>(shape.cta_groups)},
       .first_work_tile = memory.take<int64_t>(requests.batch + 2),
       .work_tile_start = memory.take<int64_t>(max_work_tiles + 1),
       .max_work_tiles = max_work_tiles,
@@ -146,27 +141,14 @@ inline AttentionOutput checked_output(const TensorView& out, const OptionalTenso
 inline AttentionOutput with_partials(BumpAllocator& memory, AttentionOutput output,
                                      const PlanParams& plan) {
   const ScheduleShape& shape = plan.schedule.shape;
-  const int64_t fixed = int64_t{plan.requests.sets_in_batch()} * shape.fixed_splits;
-  // Without segments, only a CTA group's two ends are split.
-  const int64_t rows = (shape.fixed_splits > 1 ? fixed
-                        : shape.log2_segment   ? shape.most_segment_rows()
-                        : plan.may_split       ? 2 * shape.cta_groups
-                                               : 0) *
-                           shape.partial_rows +
-                       shape.staged_rows;
+  const int split_ends = plan.may_split ? 2 * shape.cta_groups : 0;  // a CTA group has two
+  const int64_t rows = shape.staged_rows + (shape.log2_segment ? shape.most_segment_rows()
+                                                               : split_ends * shape.partial_rows);
   output.partial_out = memory.take<bf16>(rows * output.width);
   output.partial_lse = memory.take<float>(rows);
   output.fold_state = memory.take<float>(int64_t{shape.blocks()} * shape.fold_floats);
   if (shape.log2_segment) std::swap(output.sinks, output.fold_sinks);
   return output;
-}
-
-inline AttentionOutput checked_output(const Call& call, const TensorView& out,
-                                      const OptionalTensor& lse, const OptionalTensor& sinks,
-                                      const PlanParams& plan, Dim tokens, Dim heads, Dim width) {
-  const AttentionOutput output = checked_output(out, lse, sinks, tokens, heads, width);
-  return BumpAllocator::lay_out(
-      call, {}, [&](BumpAllocator& memory) { return with_partials(memory, output, plan); });
 }
 
 inline Profiler checked_profiler(const OptionalTensor& records) {

@@ -40,6 +40,8 @@ enum : Features {
   kE5M2Rows = 1 << 18,       // with kE4M3FnuzRows if it has no negative zero
   kNarrowHeads = 1 << 19,    // than the module's
 
+  // Bits 22 and 23 are MLA's own (params/mla.h).
+
   // A row's bits follow from its own query and keys alone (kernels/attention/common/segments.h).
   kInvariant = 1 << 24,
 
@@ -47,10 +49,6 @@ enum : Features {
   kNvfp4Rows = 1 << 25,  // e2m1, with an e4m3 scale for each 16
   kRowScales = 1
       << 26,  // beside an fp8 format: an fp32 scale for each row, aligned only to 4 bytes
-
-  // In place of those, for an e4m3 MLA cache that Hopper reads with TMA (cuda/mla/sm90/fp8/).
-  kTmaSingleScales = 1 << 20,
-  kTmaGroupScales = 1 << 21,
 
   kAnySoftCap = kSoftCap | kLargeSoftCap,
   kAnyFp8 = kE4M3Rows | kE4M3FnuzRows,

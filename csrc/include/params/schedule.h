@@ -14,11 +14,6 @@ namespace aiter_like {
 constexpr int kMaxKeys = 1 << 24;  // in one request
 constexpr int kMaxCtaGroups = 1023;
 
-// Where a result may not depend on the rest of the batch, a request with one query is split by its
-// own length alone, into at most kMaxFixedSplits equal KV splits. These have up to kFixedSplitKeys
-// if they can, and there are at least two if the request has more than the shape's `unsplit_keys`.
-constexpr int kMaxFixedSplits = 8, kFixedSplitKeys = 4096;
-
 // A mask's list names runs of this many keys, and has a word of bits for each row and run.
 constexpr int kRunKeys = 32;
 
@@ -48,15 +43,13 @@ struct alignas(16) MergeRange {
 
 struct alignas(16) MergeSummary {
   int work_tiles, ranges;
-  int most_splits;  // of any range; 0 where that may not affect the order of merging
+  int most_splits;  // of any range; 0 with segments, which are folded in order
 };
 
 struct ScheduleShape {
   int tile_rows, tile_keys;
   int group_ctas, cta_groups;
   bool has_cheap_splits = false;  // tiles are small, and the merge kernel fits beside them
-  int fixed_splits = 1;           // the most, in a batch-invariant schedule
-  int unsplit_keys = kFixedSplitKeys;
   int partial_rows = tile_rows * group_ctas;  // that a step of `WorkItem::partial` stands for
   int log2_segment = 0;                       // of the shortest segment's keys, if there are any
   int fold_floats = 0;                        // of scratch, for each CTA to fold its segments in
@@ -86,8 +79,6 @@ struct Requests {
   int ranges = 0;
 
   AL_HOST_DEVICE bool has_custom_ranges() const { return causal || chunk.divisor || ranges; }
-
-  AL_HOST_DEVICE int sets_in_batch() const { return batch * head_sets; }
 };
 
 // Numbers all rows of a batch, one set of heads after another. As a FastDiv it is a set's heads.

@@ -148,19 +148,27 @@ struct MergeSplits {
     if (!task.out || column >= p.output.width) return;
     Fold fold;
     Floats<kRun> values{};
-    AL_NO_UNROLL
-    for (int first = 0; first < task.splits; first += kHalf) {
+    const auto segments_from = [&](int first) {
       Splits<T> some;
       AL_UNROLL
       for (int i = 0; i < kHalf; ++i) {
-        const int64_t row = min(first + i, task.splits - 1) * task.rows;
-        if (first + i < task.splits) some.lse[i] = task.partial_lse[row];
+        if (first + i >= task.splits) continue;
+        const uint32_t row = (first + i) * task.rows;
+        some.lse[i] = task.partial_lse[row];
         some.values[i] = load<kRun>(reinterpret_cast<const T*>(task.partial_out) +
-                                    row * p.output.width + column);
+                                    (row * p.output.width + column));
       }
+      return some;
+    };
+    const auto add = [&](const Splits<T>& some) {
       AL_UNROLL
       for (int i = 0; i < kHalf; ++i)
         fold.step(some.lse[i]), values = fold.add(values, some.values[i]);
+    };
+    AL_NO_UNROLL
+    for (int first = 0; first < task.splits; first += 2 * kHalf) {
+      const Splits<T> early = segments_from(first), late = segments_from(first + kHalf);
+      add(early), add(late);
     }
     const auto [lse, factor] = fold.finish(p.output.fold_sinks, task.head);
     store_result<T>(p.output, task, column, widen(narrow<T>(values * factor)), lse);

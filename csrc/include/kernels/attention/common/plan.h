@@ -20,11 +20,10 @@ namespace aiter_like {
 struct Plan {
   static constexpr int kThreads = kMaxCtaGroups + 1;
   static constexpr bool kStartsEarly = true;
-  static constexpr int kWorkTileCost = 2;     // in key tiles: loading queries and storing results
-  static constexpr int kSplitCost = 3;        // storing and merging partial results
-  static constexpr int kShortRange = 32;      // idling costs an H100 less than a merge, up to here
-  static constexpr int kKeysInL2 = 32768;     // of one head: 16 MiB at a width of 128
-  static constexpr int kSplitAlignment = 64;  // of a fixed split: every kernel's tile divides it
+  static constexpr int kWorkTileCost = 2;  // in key tiles: loading queries and storing results
+  static constexpr int kSplitCost = 3;     // storing and merging partial results
+  static constexpr int kShortRange = 32;   // idling costs an H100 less than a merge, up to here
+  static constexpr int kKeysInL2 = 32768;  // of one head: 16 MiB at a width of 128
 
   struct Params : PlanParams {
     FastDiv token_work_tiles;  // of a request with one token
@@ -56,36 +55,14 @@ struct Plan {
     return ceil_div(rows, uint32_t(p.schedule.shape.work_tile_rows())) * p.requests.head_sets;
   }
 
-  // Each fixed split is a work tile.
-  static AL_DEVICE int fixed_splits(const PlanParams& p, int tokens, int keys) {
-    const int most = p.schedule.shape.fixed_splits;
-    if (most == 1 || tokens != 1) return 1;
-    const int seen = keys - max(Request::first_key(p.requests, keys - 1), 0);
-    if (seen <= p.schedule.shape.unsplit_keys) return 1;
-    return min(max(ceil_div(seen, kFixedSplitKeys), 2), most);
-  }
-
-  static AL_DEVICE bool are_requests_alike(const PlanParams& p) {
-    return !p.requests.qo_indptr && p.schedule.shape.fixed_splits == 1;
-  }
-
-  // For requests of different numbers of work tiles. It also lists the fixed splits for merging.
+  // For requests of different numbers of work tiles.
   static AL_DEVICE int count_work_tiles(const PlanParams& p, Shared& shared) {
     int64_t work_tiles = 0;
     for (int first = 0; first < p.requests.batch + 2; first += blockDim.x) {
       const int i = first + threadIdx.x;
       const bool exists = i < p.requests.batch + 2;
-      const auto [first_token, tokens, keys] =
-          exists ? Request::as_scheduled(p.requests, i - 1) : Request{};
-      const int splits = fixed_splits(p, tokens, keys), most = p.schedule.shape.fixed_splits;
-      if (most > 1 && i > 0 && i <= p.requests.batch) {
-        const int heads = p.requests.heads.divisor, sets = p.requests.head_sets;
-        for (int set = 0, at = (i - 1) * sets; set < sets; ++set, ++at) {
-          p.schedule.merges[at] = {(set * p.requests.tokens + first_token) * heads,
-                                   splits > 1 ? heads : 0, at * most, splits};
-        }
-      }
-      const int64_t mine = work_tiles_of(p, tokens) * splits;
+      const int64_t mine =
+          exists ? work_tiles_of(p, Request::as_scheduled(p.requests, i - 1).tokens) : 0;
       const auto [before, total] = block_prefix_sum(mine, shared.wide_sums);
       if (exists) p.first_work_tile[i] = work_tiles + before;
       work_tiles += total;
@@ -97,7 +74,7 @@ struct Plan {
 
   // A work tile's request, and its index among that request's work tiles.
   static AL_DEVICE FastDiv::Result find_request(const Params& p, int work_tile) {
-    if (are_requests_alike(p)) return p.token_work_tiles.divmod(work_tile);
+    if (!p.requests.qo_indptr) return p.token_work_tiles.divmod(work_tile);
     const int i = first_where(1, p.requests.batch + 2,
                               [&](int j) { return p.first_work_tile[j] > work_tile; }) -
                   1;
@@ -137,8 +114,8 @@ struct Plan {
   static AL_DEVICE Timeline lay_out_work_tiles(const Params& p, Shared& shared) {
     const ScheduleShape& shape = p.schedule.shape;
     const Requests& all = p.requests;
-    const int work_tiles = are_requests_alike(p) ? all.batch * p.token_work_tiles.divisor
-                                                 : count_work_tiles(p, shared);
+    const int work_tiles =
+        all.qo_indptr ? count_work_tiles(p, shared) : all.batch * p.token_work_tiles.divisor;
     Timeline timeline{work_tiles, 0,
                       work_tiles < kThreads ? shared.work_tile_start : p.work_tile_start};
     for (int first = 0; first <= work_tiles; first += blockDim.x) {
@@ -149,9 +126,7 @@ struct Plan {
         const Request whole = Request::as_scheduled(all, request);
         const auto [first_token, tokens, keys] = whole;
         const int real = request < all.batch ? request : -1;
-        const int splits = fixed_splits(p, tokens, keys);
-        const auto [head_set, first_row] =
-            splits > 1 ? WorkTilePlace{index / splits, 0} : place_work_tile(p, index, tokens, keys);
+        const auto [head_set, first_row] = place_work_tile(p, index, tokens, keys);
         const auto [key_begin, key_end] = whole.work_tile_keys(
             all, real, first_row, shape.work_tile_rows(), p.may_split ? kRunKeys : shape.tile_keys);
         WorkItem item{.key_begin = key_begin,
@@ -167,12 +142,6 @@ struct Plan {
                       .digest = whole.digest(all, real)};
         if (p.lists.slots) [[unlikely]]
           take_list(p, item);
-        if (splits > 1) [[unlikely]] {
-          const int split = index - head_set * splits;
-          const int each = round_up(ceil_div(keys - key_begin, splits), kSplitAlignment);
-          item.key_begin += split * each, item.key_end = min(item.key_begin + each, keys);
-          item.partial = (request * all.head_sets + head_set) * shape.fixed_splits + split;
-        }
         p.schedule.items[shape.cta_groups + work_tile] = item;
         cost = kWorkTileCost + p.tile_keys.div(item.key_end - item.key_begin + shape.tile_keys - 1);
       }
@@ -384,10 +353,8 @@ struct Plan {
     if (cta_group < shape.cta_groups) p.schedule.items[cta_group] = first;
 
     sync_block();
-    if (threadIdx.x > 0) return;
-    *p.schedule.summary = shape.fixed_splits > 1
-                              ? MergeSummary{timeline.work_tiles, p.requests.sets_in_batch(), 0}
-                              : MergeSummary{timeline.work_tiles, opened.total, shared.most_splits};
+    if (threadIdx.x == 0)
+      *p.schedule.summary = {timeline.work_tiles, opened.total, shared.most_splits};
   }
 
   static void launch(const PlanParams& p, const Stream& stream) {

@@ -296,18 +296,22 @@ struct PortableGqa {
         // Behind the copies, the page table's entry would arrive only after them.
         next = started.next(p, tile);
         if (next.has_run() && next.has_keys()) entry = source.look_up(p, next.first_key() + my_row);
+        const bool is_nvfp4 = has_run && Format::is_nvfp4(p),
+                   are_bytes = has_run ? has_bytes : has_fp8_queries;
         if (has_scales && has_run) [[unlikely]] {
           if (started.has_keys())
-            keys.start_scaled(p, filling.keys, key, place.in(p.k_scales, tile.kv_head()),
-                              p.key_dim);
+            keys.start_scales(filling.keys, place.in(p.k_scales, tile.kv_head()), p.key_dim,
+                              is_nvfp4);
           if (started.has_values())
-            values.start_scaled(p, filling.values, value, place.in(p.v_scales, tile.kv_head()),
-                                p.output.width);
-        } else {
-          if (started.has_keys())
-            keys.start(filling.keys, key, p.key_dim, has_run ? has_bytes : has_fp8_queries);
-          if (started.has_values()) values.start(filling.values, value, p.output.width, has_bytes);
+            values.start_scales(filling.values, place.in(p.v_scales, tile.kv_head()),
+                                p.output.width, is_nvfp4);
         }
+        const int log2_chunk = 3 + are_bytes + is_nvfp4;  // in columns
+        const bool is_aligned = !has_run || !Format::has_row_scales(p);
+        if (started.has_keys())
+          keys.start(filling.keys, key, p.key_dim >> log2_chunk, are_bytes, is_aligned);
+        if (started.has_values())
+          values.start(filling.values, value, p.output.width >> log2_chunk, has_bytes, is_aligned);
       }
       AL_UNROLL
       for (int i = 0; i < kAhead; ++i) coming[i] = i + 1 < kAhead ? coming[i + 1] : started;

@@ -30,22 +30,21 @@ class RowCopies {
   static constexpr int kRows = 32;
   using Rows = T[kRows][kPitch];
 
-  // Lane l brings the address of row l % 32, or null for zeros. Columns from `width` on become
-  // zeros too.
-  AL_DEVICE void start(Rows& rows, const char* address, int width, bool is_fp8) {
-    for_each_chunk(rows, address, width / (is_fp8 ? 16 : 8), is_fp8,
-                   [&](auto... copy) { values_.start(copy...); });
+  // Lane l brings the address of row l % 32, or null for zeros. All after `chunks` is zeros too.
+  AL_DEVICE void start(Rows& rows, const char* address, int chunks, bool has_bytes,
+                       bool is_aligned) {
+    if constexpr (kCopiesNeedAlignment) {
+      if (!is_aligned) [[unlikely]]
+        return for_each_chunk(rows, address, chunks, true,
+                              [&](auto... copy) { values_.start_unaligned(copy...); });
+    }
+    for_each_chunk(rows, address, chunks, has_bytes, [&](auto... copy) { values_.start(copy...); });
   }
 
-  AL_DEVICE void start_scaled(const AttentionParams& p, Rows& rows, const char* address,
-                              const char* scales, int width) {
+  AL_DEVICE void start_scales(Rows& rows, const char* address, int width, bool is_nvfp4) {
     if (!has_rows()) return;
-    const bool is_nvfp4 = Format::is_nvfp4(p);
     const int word = is_nvfp4 ? chunk(0) : kLanesPerRow - 1 - chunk(0);
-    const auto from = sources(scales);
-    for_each_chunk(rows, address, width / (is_nvfp4 ? 32 : 16), true, [&](auto... copy) {
-      is_nvfp4 ? values_.start(copy...) : values_.start_unaligned(copy...);
-    });
+    const auto from = sources(address);
     AL_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       scales_.start(pass, scale_words(rows[row(pass)]) + chunk(0),
