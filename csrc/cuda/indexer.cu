@@ -12,8 +12,6 @@ using Indexer = PortableIndexer<Kind, WaveMatrix, kTokens, kMostHeads, kResident
 // longer than widening once. sm90's portable build has it all the same, so that it can be tested.
 void launch(const IndexerParams& p, const Stream& stream) {
   [[maybe_unused]] const int heads = p.requests.heads.divisor;
-  if (p.quantized.dtype == DType::kE2M1x2)
-    return Indexer<Mxfp4Keys, 1, kIndexerMaxHeads, 3>::launch(p, stream);
 #if AL_HOPPER_KERNELS
   if (suits_sm90_indexer(p)) {
     if (heads <= 32) return Sm90Indexer<32>::launch(p, stream);
@@ -26,6 +24,8 @@ void launch(const IndexerParams& p, const Stream& stream) {
     return Indexer<fp8, 4, 64, 2>::launch(p, stream);
   }
 #endif
+  if (p.quantized.dtype == DType::kE2M1x2)
+    return Indexer<Mxfp4Keys, 1, kIndexerMaxHeads, 3>::launch(p, stream);
   Indexer<fp16, 1, kIndexerMaxHeads, 3>::launch(p, stream);
 }
 

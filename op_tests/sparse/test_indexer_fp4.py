@@ -15,25 +15,33 @@ from aiter_like.testing.quantize.cases import uneven
 from op_tests.awkward import BF16, OCP, assert_refused
 
 
-def with_keys(device, keys, tokens=3):
-    a = ragged_indexer_arguments(device, [len(keys)], [tokens], heads=16)
+def with_keys(device, keys, tokens=3, dtype=BF16):
+    a = ragged_indexer_arguments(device, [len(keys)], [tokens], heads=16, dtype=dtype)
     a["k"], a["k_scale"] = quantize_mxfp4(keys)
     return a
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("dtype", "heads", "page_size"), [(BF16, 5, 64), (OCP, 64, 3), (OCP, 96, 16)]
+    ("dtype", "heads", "page_size"),
+    [(BF16, 5, 64), (OCP, 64, 3), (OCP, 96, 16), (OCP, 32, 8), (OCP, 64, 128)],
 )
 def test_paged_keys(device, on_gpu, dtype, heads, page_size):
-    lengths = [5000 if on_gpu else 300, 0, 17]
+    lengths = [5000 if on_gpu else 1500, 0, 17]
     a = indexer_arguments(
-        device, lengths, [2, 1, 1], heads=heads, page_size=page_size, dtype=dtype, cache_dtype=FP4
+        device, lengths, [2, 1, 6], heads=heads, page_size=page_size, dtype=dtype, cache_dtype=FP4
     )
     a["page_table"][0, 1] = -1
     scores = run_and_check_indexer(a)
     as_bytes = a | {"k_cache": a["k_cache"].view(torch.uint8)}
     assert_same_bits(aiter_like.indexer_scores(**as_bytes), scores)
+
+
+def test_a_prefill_of_fp8_queries_on_groups_of_many_sizes(device, on_gpu):
+    keys = uneven(device, BF16, 20_000 if on_gpu else 900, 128)
+    a = with_keys(device, keys, 500 if on_gpu else 21, OCP)
+    a["key_begins"][3:] = 70
+    run_and_check_indexer(a)
 
 
 def test_written_and_gathered_keys_give_the_caches_scores(device):
@@ -65,10 +73,11 @@ def test_a_group_is_exact_down_to_2_to_the_minus_26_of_its_keys_largest_scale(de
     run_and_check_indexer(a | {"key_ends": a["key_ends"] - 1})
 
 
-def test_a_key_with_a_nan_has_a_score_of_nan(device):
+@pytest.mark.parametrize("dtype", [BF16, OCP])
+def test_a_key_with_a_nan_has_a_score_of_nan(device, dtype):
     keys = torch.randn(4, 128, device=device)
     keys[2, 77] = torch.nan
-    scores = aiter_like.ragged_indexer_scores(**with_keys(device, keys, tokens=1))
+    scores = aiter_like.ragged_indexer_scores(**with_keys(device, keys, 1, dtype))
     assert scores.isnan().tolist() == [[False, False, True, False]]
 
 

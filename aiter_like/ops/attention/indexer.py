@@ -36,7 +36,8 @@ def indexer_scores(
 
     q: [tokens, heads, 128], with up to 128 heads: bf16, fp16, or e4m3 values whose scales the
         caller has multiplied into `weights`. Those in the cache's format are multiplied in fp8,
-        whose sums keep about 14 bits on NVIDIA GPUs.
+        whose sums keep about 14 bits on NVIDIA GPUs. On Hopper, so are e4m3fn queries on MXFP4
+        keys.
     weights: [tokens, heads], fp32, bf16 or fp16.
     k_cache: [pages, page_size, 132], as `indexer_k_quant_and_cache` writes it with a
         `quant_block_size` of 128 and the same `preshuffle`, which its bytes do not record. Or

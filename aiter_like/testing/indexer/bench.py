@@ -68,7 +68,7 @@ def indexer(
         work=in_words(
             kv_lens, q_lens, ragged and "no pages", not fp8 and "bf16 queries", fp4 and "MXFP4 keys"
         ),
-        in_fp8=fp8 and not fp4,
+        in_fp8=fp8,
         error_of=error_of,
         peer_error_limit=_PEER_ERROR_LIMIT,
     )

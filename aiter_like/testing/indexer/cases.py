@@ -98,7 +98,12 @@ def _tolerance(a: Arguments) -> float:
     What the heads lose to that is independent."""
     q, k = a["q"], a["k"] if "k" in a else a["k_cache"]
     target = target_for(q.device)
-    is_short = target.vendor == "cuda" and q.dtype == k.dtype == target.hardware.fp8
+    is_widened = k.dtype == FP4 and "sm90" in target.folders
+    is_short = (
+        target.vendor == "cuda"
+        and q.dtype == target.hardware.fp8
+        and (k.dtype == q.dtype or is_widened)
+    )
     return 2**-9 / math.sqrt(q.shape[1]) if is_short else 1e-6
 
 

@@ -21,7 +21,7 @@ inline bool suits_sm90_indexer(const IndexerParams& p) {
   const bool has_q_boxes = p.q.dtype == DType::kE4M3 && has_16_byte_rows(p.q) &&
                            all.heads.divisor % 8 == 0 && p.q.byte_stride[0] && p.q.byte_stride[1];
   const bool has_k_boxes =
-      p.quantized.dtype == DType::kE4M3 && p.is_aligned && !p.quantized.is_preshuffled &&
+      p.quantized.dtype != DType::kE4M3Fnuz && p.is_aligned && !p.quantized.is_preshuffled &&
       (p.is_ragged() ? p.quantized.byte_stride[1]
                      : p.quantized.byte_stride[0] && p.page_size.divisor % 8 == 0);
   return has_q_boxes && has_k_boxes && all.tokens > 0 && p.most_keys > 0 &&
@@ -44,10 +44,13 @@ struct Sm90Indexer {
     Params params{p};
     params.log2_box_rows =
         std::countr_zero(unsigned(Shared::kKeys | (p.is_ragged() ? 0 : page_size)));
-    params.k_map =
-        ptx::tensor_map(stream.device, p.quantized.data, kIndexerDim / 2,
-                        {{page_size, p.quantized.byte_stride[1], 1 << params.log2_box_rows},
-                         {p.pages.size, p.quantized.byte_stride[0], 1}});
+    const bool is_fp4 = p.quantized.dtype == DType::kE2M1x2;
+    params.page_bytes = page_size * uint32_t(is_fp4 ? mxfp4_bytes(kIndexerDim) : kIndexerDim + 4);
+    if (!is_fp4)
+      params.k_map =
+          ptx::tensor_map(stream.device, p.quantized.data, kIndexerDim / 2,
+                          {{page_size, p.quantized.byte_stride[1], 1 << params.log2_box_rows},
+                           {p.pages.size, p.quantized.byte_stride[0], 1}});
     const int most = Shared::wgmma_tokens(p.is_ragged() || all.qo_indptr ? all.tokens : 1);
     for (int tokens = Shared::kFewestTokens; tokens <= most; tokens *= 2) {
       const int run = 8 / tokens;
@@ -94,7 +97,7 @@ struct Sm90Indexer {
     const int64_t keys = p.requests.kv_lens[request];
     const int64_t page = load_index(p.page_table.at(request, nth), p.page_table.dtype);
     if ((nth * page_size < keys) & (uint64_t(page) < uint64_t(p.pages.size)))
-      ptx::prefetch_run_to_l2(p.quantized.at(page, 0), page_size * (kIndexerDim + 4));
+      ptx::prefetch_run_to_l2(p.quantized.at(page, 0), p.page_bytes);
   }
 
   // Each warp initialises a few, since that instruction serves one lane at a time.
@@ -107,7 +110,8 @@ struct Sm90Indexer {
       auto& work = shared.work[warp - Shared::kStages];
       work.published.init(1), work.full.init(2);
       work.empty.init(4 * kConsumers + Shared::kProducers);
-      ptx::prefetch_tensor_map(warp % 2 ? p.k_map : p.q_maps[p.most_wgmma_tokens / 2]);
+      const bool is_for_keys = warp % 2 && p.quantized.dtype == DType::kE4M3;
+      ptx::prefetch_tensor_map(is_for_keys ? p.k_map : p.q_maps[p.most_wgmma_tokens / 2]);
     }
     ptx::fence_async_proxy();
   }

@@ -10,12 +10,13 @@
 namespace aiter_like {
 
 struct Sm90IndexerParams : IndexerParams {
-  ptx::TensorMap k_map;
+  ptx::TensorMap k_map;      // for fp8 keys
   ptx::TensorMap q_maps[3];  // for a wgmma of 1, 2 and 4 tokens
   int most_wgmma_tokens;
   int log2_box_rows;  // a box of keys lies in one page
   int tiles, tiles_per_thread;
   FastDiv request_pages;
+  uint32_t page_bytes;
   int block_pages, prefetched_pages;  // of each CTA, if all requests are full
 };
 

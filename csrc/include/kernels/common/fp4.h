@@ -11,13 +11,18 @@ namespace aiter_like {
 
 constexpr uint64_t kE2M1InFp16 = 0x464442403E3C3800;  // the high byte of each magnitude
 
+// For four of the codes, the byte that `table` has for the magnitude, with the sign in its top bit.
+AL_DEVICE uint32_t signed_bytes(uint64_t table, uint32_t codes, int half) {
+  return look_up_bytes(table, codes, half) |
+         (interleave_bytes(codes << 4, codes, half) & 0x80808080);
+}
+
 // 16-bit numbers, from tables of the high and the low byte of each magnitude.
 AL_DEVICE Packed<fp16, 8> look_up_e2m1(uint32_t codes, uint64_t high_bytes, uint64_t low_bytes) {
   Packed<fp16, 8> values;
   AL_UNROLL
   for (int half = 0; half < 2; ++half) {
-    const uint32_t signs = interleave_bytes(codes << 4, codes, half) & 0x80808080;
-    const uint32_t high = look_up_bytes(high_bytes, codes, half) | signs;
+    const uint32_t high = signed_bytes(high_bytes, codes, half);
     const uint32_t low = low_bytes ? look_up_bytes(low_bytes, codes, half) : 0;
     values.word[2 * half] = interleave_bytes(low, high, 0);
     values.word[2 * half + 1] = interleave_bytes(low, high, 1);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/attention/common/request.h"
-#include "kernels/common/packed.h"
+#include "kernels/common/fp8.h"
 #include "kernels/common/placement.h"
 #include "params/indexer.h"
 
@@ -38,6 +38,16 @@ AL_DEVICE Place place_of(const IndexerParams& p, int key, PendingIndex entry) {
   const int64_t page = entry.value(p.page_table.dtype);
   return is_inside(p.pages, page) ? Place{int(page), p.page_size.divmod(key).remainder} : Place{};
 }
+
+// The four e8m0 bytes of an MXFP4 key.
+struct Mxfp4KeyScales {
+  E8M0 largest;
+  uint32_t gaps;  // a byte for each group: how far below that its exponent is
+
+  AL_DEVICE explicit Mxfp4KeyScales(uint32_t bytes)
+      : largest{max(max(bytes & 0xFF, bytes >> 8 & 0xFF), max(bytes >> 16 & 0xFF, bytes >> 24))},
+        gaps(largest.byte * 0x01010101 - bytes) {}
+};
 
 AL_DEVICE float load_weight(const void* address, DType dtype) {
   if (dtype == DType::kF32) return *static_cast<const float*>(address);

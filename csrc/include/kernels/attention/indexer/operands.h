@@ -110,15 +110,11 @@ template <>
 struct IndexerOperands<Mxfp4Keys> : IndexerOperands<fp16> {
   static constexpr int kRunValues = 2 * kQuantizedRun, kMostShift = 13;
 
-  static AL_DEVICE int largest_byte(uint32_t word) {
-    return max(max(word & 0xFF, word >> 8 & 0xFF), max(word >> 16 & 0xFF, word >> 24));
-  }
-
   template <class Matrix, int kRuns>
   static AL_DEVICE auto keys(const Array<Array<QuantizedRun, kRuns>, Matrix::kSharers>& quantized,
                              uint32_t own_scales, DType) {
     Array<Array<Packed<fp16, 8>, 4 * kRuns>, Matrix::kSharers> values;
-    const uint32_t own_gaps = largest_byte(own_scales) * 0x01010101u - own_scales;
+    const uint32_t own_gaps = Mxfp4KeyScales(own_scales).gaps;
     AL_UNROLL
     for (int i = 0; i < Matrix::kSharers; ++i) {
       const uint32_t gaps = shuffle(own_gaps, Matrix::lane_of_sharer(i)) >> Matrix::sharer() * 8;
@@ -134,7 +130,7 @@ struct IndexerOperands<Mxfp4Keys> : IndexerOperands<fp16> {
   }
 
   static AL_DEVICE float key_scale(uint32_t scales, DType) {
-    return E8M0{uint32_t(largest_byte(scales))}.value() * power_of_two(-kMostShift);
+    return Mxfp4KeyScales(scales).largest.value() * power_of_two(-kMostShift);
   }
 };
 
