@@ -107,7 +107,8 @@ struct WriteParts {
                                                    h == 0 || h < heads ? count[c] : 0);
       }
     }
-    float divisor = part.scale.load(head);
+    constexpr bool kScalesByHead = !Source::kRotates;  // the others have no registers for that
+    float divisor = part.scale.load(kScalesByHead ? head : 0);
     int64_t position = 0;
     if constexpr (Source::kRotates) position = Source::position_of(p, token);
 
@@ -122,6 +123,7 @@ struct WriteParts {
     Place place = locate(p.placement, address);
     if (!place && (part.is_paged || !p.keeps_padding)) return;
     if (!part.is_paged) place = {token, 0};
+    if (!kScalesByHead && !part.scale.admits(divisor)) return;
     float factor = part.scale.factor(divisor);
 
     char* to = part.to.at(place.page, place.row, head);
@@ -137,9 +139,9 @@ struct WriteParts {
     AL_UNROLL
     for (int h = 0; h < kHeads; ++h, to += part.to.byte_stride[2]) {
       if (h > 0 && h >= heads) return;
-      if (!Source::kRotates && h > 0 && part.scale.head_stride)
+      if (kScalesByHead && h > 0 && part.scale.head_stride)
         factor = part.scale.factor(divisor = part.scale.load(head + h));
-      if (!part.scale.admits(divisor)) continue;
+      if (kScalesByHead && !part.scale.admits(divisor)) continue;
       if (Source::kRotates && part.rotates) {
         const auto values = rotate_pairs(items[h], p.is_neox, angles);
         is_fp8(part.to.dtype) ? put_fp8(values) : put(narrow<X>(values[0]), narrow<X>(values[1]));
