@@ -88,6 +88,7 @@ class MlaPrefill(MLAPrefillBackend):
 @dataclass
 class MlaDecodeMetadata(MLACommonDecodeMetadata):
     qo_indptr: Tensor | None
+    max_query_len: int
     once: OncePerStep = field(default_factory=OncePerStep)
 
 
@@ -122,7 +123,7 @@ class MlaMetadataBuilder(MLACommonMetadataBuilder):
     ) -> MlaDecodeMetadata:  # fmt: skip
         one_each = max_query_len == 1 and num_decode_tokens == len(seq_lens_device)
         qo_indptr = None if one_each else query_start_loc_device
-        return MlaDecodeMetadata(block_table_tensor, seq_lens_device, None, qo_indptr)
+        return MlaDecodeMetadata(block_table_tensor, seq_lens_device, None, qo_indptr, max_query_len)
 
     def update_draft_decode_metadata(self, metadata: MLACommonMetadata) -> None:
         metadata.decode.once.clear()
@@ -179,12 +180,14 @@ class MlaImpl(MLACommonImpl):
         plan = m.once.get(
             self, heads,
             lambda: aiter_like.plan_attention(
-                m.seq_lens, num_tokens=tokens, num_heads=heads, **shared
+                m.seq_lens, num_tokens=tokens, num_heads=heads, max_query_len=m.max_query_len,
+                **shared,
             ),
         )  # fmt: skip
-        out = aiter_like.mla_attention(
+        out = q_nope.new_empty(q_nope.shape, dtype=layer.act_dtype)
+        aiter_like.mla_attention(
             q_nope, q_pe, *self.latent_and_rotary(kv_c_and_k_pe_cache), m.block_table, m.seq_lens,
-            sm_scale=self.scale, plan=plan, **shared, **self.scales(q_nope, layer),
+            sm_scale=self.scale, plan=plan, out=out, **shared, **self.scales(q_nope, layer),
         )  # fmt: skip
         return out, None
 
