@@ -123,7 +123,9 @@ class MlaMetadataBuilder(MLACommonMetadataBuilder):
     ) -> MlaDecodeMetadata:  # fmt: skip
         one_each = max_query_len == 1 and num_decode_tokens == len(seq_lens_device)
         qo_indptr = None if one_each else query_start_loc_device
-        return MlaDecodeMetadata(block_table_tensor, seq_lens_device, None, qo_indptr, max_query_len)
+        return MlaDecodeMetadata(
+            block_table_tensor, seq_lens_device, None, qo_indptr, max_query_len
+        )
 
     def update_draft_decode_metadata(self, metadata: MLACommonMetadata) -> None:
         metadata.decode.once.clear()
