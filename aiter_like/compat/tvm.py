@@ -270,8 +270,8 @@ def _single_decode(
 def _merge_state(
     v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor, v_merged: Tensor, s_merged: Tensor
 ) -> None:
-    _, natural = aiter_like.merge_attention(v_a, s_a / _LOG2_E, v_b, s_b / _LOG2_E, out=v_merged)
-    torch.mul(natural, _LOG2_E, out=s_merged)
+    aiter_like.merge_attention(v_a, s_a / _LOG2_E, v_b, s_b / _LOG2_E, out=v_merged, lse=s_merged)
+    s_merged.mul_(_LOG2_E)
 
 
 @_registered()

@@ -1,12 +1,14 @@
 """FlashInfer's prefill, decode and merge interfaces, against float64 and FlashInfer itself."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 
 from aiter_like import AttentionRope
 from aiter_like.compat import flashinfer
+from aiter_like.compat.flashinfer import _attention
 from aiter_like.testing import assert_same_bits, relative_error
 from aiter_like.testing.attention.cases import (
     attention_arguments,
@@ -98,7 +100,7 @@ def test_data_type_is_also_the_queries_unless_it_is_fp8(device, workspace, monke
     a = attention_arguments(device, [20], flat=True)
     wrapper = plan(wrapper_for(a)(workspace), a, q_data_type=None, data_type="bfloat16")
     assert_matches(wrapper.run_return_lse(*tensors(a)), a)
-    monkeypatch.setattr(flashinfer.decode, "plan_attention", lambda *_, **__: None)  # saves a build
+    monkeypatch.setattr(_attention, "plan_attention", lambda *_, **__: None)  # saves a build
     plan(wrapper, a, q_data_type=None, data_type=torch.float8_e4m3fn)
     with pytest.raises(ValueError, match=r"plan has q_data_type=torch\.float16"):
         wrapper.run(*tensors(a))
@@ -251,6 +253,91 @@ def test_each_form_of_a_mask_gives_one_result(device, workspace):
         wrapper_for(a)(workspace, "NHD", True, *buffers, bits.bool(), starts)
 
 
+def test_buffers_that_overlap_are_refused_unless_they_hold_the_same(device, workspace):
+    a = attention_arguments(device, [7, 30], [7, 30], page_size=None, causal=False)
+    shared = torch.zeros(4, dtype=torch.int32, device=device)
+    wrapper = plan(wrapper_for(a)(workspace, "NHD", True, shared[:3], shared[:3]), a)
+    assert_matches(wrapper.run_return_lse(*tensors(a)), a)
+    with pytest.raises(ValueError, match="buffer of qo_indptr must not overlap that of kv_indptr"):
+        plan(wrapper, a | {"kv_indptr": a["kv_indptr"] // 2})
+    with pytest.raises(ValueError, match="must not overlap"):
+        plan(wrapper_for(a)(workspace, "NHD", True, shared[:3], shared[1:]), a)
+    assert shared.tolist() == [0, 7, 37, 0]
+
+
+@each_wrapper
+def test_an_lse_that_overlaps_is_refused(device, workspace, q_lens, page_size):
+    a = attention_arguments(device, [70, 0, 33], q_lens, page_size=page_size, flat=True)
+    wrapper, out = plan(wrapper_for(a)(workspace), a), torch.zeros_like(a["q"])
+    for name, other in {"out": out, "q": a["q"]}.items():
+        with pytest.raises(ValueError, match=f"lse must not overlap {name}"):
+            wrapper.run(*tensors(a), out=out, lse=other.view(torch.float32)[..., 0])
+    assert not out.any()
+
+
+@pytest.mark.parametrize("page_size", [16, None])
+def test_a_natural_lse_with_heads_first_and_narrow_heads(device, workspace, page_size):
+    sizes = {"head_dim": 96, "value_dim": 72, "page_size": page_size}
+    a = attention_arguments(device, [40, 9], [3, 9], flat=True, causal=False, **sizes)
+    wrapper = plan(wrapper_for(a)(workspace), a, **({"head_dim_vo": 72} if page_size else {}))
+    out, lse = wrapper.run(*tensors(a), return_lse=True, lse_base="ln", lse_layout="HN")
+    assert lse.is_contiguous()
+    assert_attention_matches((out, lse.T), expected_attention(a))
+    with pytest.raises(ValueError, match="lse_base must be 'log2' or 'ln'"):
+        wrapper.run(*tensors(a), lse_base="e")
+
+
+@pytest.mark.parametrize("q_lens", [None, [3, 2]])
+def test_block_tables_overrule_indices_and_indptr_may_go_on(device, workspace, q_lens):
+    a = attention_arguments(device, [40, 9], q_lens, cache_dtype=torch.float8_e5m2)
+    indptr = torch.tensor([0, 3, 4, 4, 4], device=device).int()
+    flat = a | {"kv_indptr": indptr, "page_table": indptr.new_zeros(4)}
+    options = {"kv_data_type": torch.float8_e5m2} | ({"causal": True} if q_lens else {})
+    wrapper = plan(wrapper_for(a)(workspace), flat, block_tables=a["page_table"], **options)
+    assert_matches(wrapper.run_return_lse(*tensors(a)), a)
+
+
+def test_fast_decode_plan_stands_in_for_plan(device, workspace):
+    a = attention_arguments(device, [40, 9], [2, 2], flat=True, causal=False)
+    decode = a | {"qo_indptr": None}
+    buffers = [a[name].clone() for name in ("kv_indptr", "page_table", "kv_lens")]
+    wrapper = flashinfer.CUDAGraphBatchDecodeWithPagedKVCacheWrapper(workspace, *buffers)
+    plan(wrapper, decode, q_len_per_req=2, is_causal=False)
+    wrapper.plan = partial(flashinfer.fast_decode_plan, wrapper)
+    decode["kv_lens"] -= 2
+    plan(wrapper, decode, q_len_per_req=2, global_override_indptr_cpu=a["kv_indptr"].cpu())
+    assert_matches(wrapper.run_return_lse(*tensors(a)), a)
+
+
+def test_a_batch_invariant_wrapper_may_grow_to_its_declared_rows(device, workspace):
+    a = attention_arguments(device, [300, 9], [3, 2], flat=True, causal=False)
+    buffers = [a[name].clone() for name in ("qo_indptr", "kv_indptr", "page_table", "kv_lens")]
+    wrapper = wrapper_for(a)(
+        workspace, "NHD", True, *buffers, max_total_num_rows=5, batch_invariant=True
+    )
+    plan(wrapper, a | {"qo_indptr": a["qo_indptr"] // 2})
+    out = plan(wrapper, a).run(*tensors(a))
+    assert_same_bits(out, run_attention(a | {"batch_invariant": True})[0])
+
+
+@pytest.mark.parametrize("page_size", [16, None])
+def test_multi_item_scoring(device, workspace, page_size):
+    """Two keys of prefix, then a delimiter, two tokens, a delimiter and one token."""
+    a = attention_arguments(device, [7, 7], [7, 3], page_size=page_size, flat=True)
+    rows = "1000000 1100000 1100000 1101000 1101100 1100000 1100001".split()  # noqa: SIM905
+    mask = torch.tensor([bit == "1" for bit in "".join(rows + rows[4:])], device=device)
+    items = {
+        "prefix_len_ptr": torch.tensor([2, 2], device=device).to(torch.uint32),
+        "token_pos_in_items_ptr": torch.tensor([0, 1, 2, 0, 1, 0] * 2).to(device, torch.uint16),
+        "token_pos_in_items_len": 6,
+        "max_item_len_ptr": torch.tensor([2, 2], device=device).to(torch.uint16),
+    }
+    wrapper = plan(wrapper_for(a)(workspace), a, causal=True, **items)
+    assert_matches(wrapper.run_return_lse(*tensors(a)), a | {"mask": mask})
+    with pytest.raises(ValueError, match="must have 5 entries for request 1, got 3"):
+        plan(wrapper, a, **items | {"token_pos_in_items_len": 9})
+
+
 def test_a_large_batch_needs_no_workspace(device, on_gpu, workspace):
     a = attention_arguments(device, [20] * (528 if on_gpu else 3), heads=64, kv_heads=4, flat=True)
     assert_matches(plan(wrapper_for(a)(workspace), a).run_return_lse(*tensors(a)), a)
@@ -294,6 +381,11 @@ def test_merges_are_in_base_2(device):
     check(states, [18, 7, 1], [10, 0, 1])
     with pytest.raises(TypeError, match="mask must have dtype bool or uint8"):
         flashinfer.merge_state_in_place(*states, torch.zeros(3, device=device))
+    for mask in (None, torch.ones(3, dtype=torch.bool, device=device)):
+        with pytest.raises(ValueError, match="must not overlap"):
+            flashinfer.merge_state_in_place(
+                v[:, 0], v[:, 0].view(torch.float32)[..., 0], *states[2:], mask
+            )
     s[0, 1] = -math.inf
     flashinfer.merge_state_in_place(*states)
     check(states, [18, 0, 3], [10, 0, 2])
@@ -327,10 +419,19 @@ def test_agrees_with_flashinfer(device, q_lens, page_size, head_dim):
 
 
 @pytest.mark.parametrize("q_lens", [None, [20, 3]])
-def test_fp8_queries_must_ask_for_a_bf16_output(device, workspace, q_lens):
+def test_the_output_of_fp8_queries_has_the_planned_dtype(device, workspace, q_lens):
     fp8 = {"cache_dtype": torch.float8_e4m3fn, "has_fp8_queries": True}
     a = attention_arguments(device, [40, 3], q_lens, flat=True, causal=False, **fp8)
-    with pytest.raises(NotImplementedError, match="o_data_type"):
-        plan(wrapper_for(a)(workspace), a)
-    wrapper = plan(wrapper_for(a)(workspace), a, o_data_type=torch.bfloat16)
-    assert_same_bits(wrapper.run(*tensors(a), q_scale=0.5), run_attention(a | {"q_scale": 0.5})[0])
+    for dtype in (None, torch.bfloat16):
+        wrapper = plan(wrapper_for(a)(workspace), a, o_data_type=dtype)
+        ours = a | {"q_scale": 0.5, "out": torch.empty_like(a["q"], dtype=dtype)}
+        assert_same_bits(wrapper.run(*tensors(a), q_scale=0.5), run_attention(ours)[0])
+
+
+def test_a_single_request_with_fp8_scales_for_each_head(device):
+    fp8 = {"cache_dtype": torch.float8_e4m3fn, "has_fp8_queries": True}
+    a = attention_arguments(device, [40], [5], heads=2, page_size=None, causal=False, **fp8)
+    scales = dict(zip(("q_scale", "k_scale", "v_scale"), torch.rand(3, 2).to(device), strict=True))
+    q, k, v = a["q"], a["k"][:40], a["v"][:40]
+    out = flashinfer.single_prefill_with_kv_cache(q, k, v, *scales.values(), torch.bfloat16)
+    assert_same_bits(out, run_attention(a | scales)[0])

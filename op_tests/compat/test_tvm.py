@@ -241,6 +241,19 @@ def test_sizes_given_as_numbers_are_held_to_the_tensors(call):
         call("merge_state", v_a=half(1, 1, 8))
 
 
+def test_an_lse_that_overlaps_its_output_is_refused():
+    v, s = np.zeros((2, 1, 64), "float16"), np.zeros((2, 1), "float32")
+    out, indptr, zeros = v.copy(), np.array([0, 2], "int32"), np.zeros(2, "int32")
+    lse = out.view("float32")[..., 0]
+    for name, arguments in {
+        "merge_state": (v, s, v, s, out, lse),
+        "merge_state_in_place": (out, lse, v, s),
+        RAGGED: (v, indptr, v, v, indptr, zeros, zeros[:1], out, lse, 0, 0, 1.0, 1e4, 1.0),
+    }.items():
+        with pytest.raises(ValueError, match="lse must not overlap out"):
+            tvm_ffi.get_global_func(f"flashinfer.{name}")(*arguments)
+
+
 def test_a_reversed_view_is_refused():
     v, s = np.zeros((2, 1, 8), "float16"), np.zeros((2, 1), "float32")
     with pytest.raises(ValueError, match=r"v_other must have no negative stride, got \[-8, "):

@@ -10,12 +10,21 @@ from aiter_like.compat.flashinfer import (
     prefill,
     rope,
     sampling,
+    sparse,
     topk,
 )
-from aiter_like.compat.flashinfer.cascade import merge_state, merge_state_in_place, merge_states
+from aiter_like.compat.flashinfer.cascade import (
+    BatchDecodeWithSharedPrefixPagedKVCacheWrapper,
+    BatchPrefillWithSharedPrefixPagedKVCacheWrapper,
+    MultiLevelCascadeAttentionWrapper,
+    merge_state,
+    merge_state_in_place,
+    merge_states,
+)
 from aiter_like.compat.flashinfer.decode import (
     BatchDecodeWithPagedKVCacheWrapper,
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
+    fast_decode_plan,
     single_decode_with_kv_cache,
 )
 from aiter_like.compat.flashinfer.mla import BatchMLAPagedAttentionWrapper
@@ -25,14 +34,18 @@ from aiter_like.compat.flashinfer.norm import (
     gemma_fused_add_rmsnorm,
     gemma_rmsnorm,
     layernorm,
+    layernorm_quant,
     rmsnorm,
     rmsnorm_quant,
 )
 from aiter_like.compat.flashinfer.page import (
     append_paged_kv_cache,
     append_paged_mla_kv_cache,
+    fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping,
     get_batch_indices_positions,
     get_seq_lens,
+    nvfp4_quantize_append_paged_kv_cache,
+    nvfp4_quantize_append_paged_kv_cache_with_slot_mapping,
 )
 from aiter_like.compat.flashinfer.prefill import (
     BatchPrefillWithPagedKVCacheWrapper,
@@ -66,14 +79,24 @@ from aiter_like.compat.flashinfer.sampling import (
     top_p_renorm_probs,
     top_p_sampling_from_probs,
 )
-from aiter_like.compat.flashinfer.topk import TopKTieBreak, top_k
+from aiter_like.compat.flashinfer.sparse import BlockSparseAttentionWrapper
+from aiter_like.compat.flashinfer.topk import (
+    TopKTieBreak,
+    top_k,
+    top_k_page_table_transform,
+    top_k_ragged_transform,
+)
 
 __all__ = [
     "BatchDecodeWithPagedKVCacheWrapper",
+    "BatchDecodeWithSharedPrefixPagedKVCacheWrapper",
     "BatchMLAPagedAttentionWrapper",
     "BatchPrefillWithPagedKVCacheWrapper",
     "BatchPrefillWithRaggedKVCacheWrapper",
+    "BatchPrefillWithSharedPrefixPagedKVCacheWrapper",
+    "BlockSparseAttentionWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
+    "MultiLevelCascadeAttentionWrapper",
     "TopKTieBreak",
     "append_paged_kv_cache",
     "append_paged_mla_kv_cache",
@@ -91,6 +114,8 @@ __all__ = [
     "chain_speculative_sampling",
     "comm",
     "decode",
+    "fast_decode_plan",
+    "fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping",
     "fused_add_rmsnorm",
     "fused_add_rmsnorm_quant",
     "gemma_fused_add_rmsnorm",
@@ -98,12 +123,15 @@ __all__ = [
     "get_batch_indices_positions",
     "get_seq_lens",
     "layernorm",
+    "layernorm_quant",
     "merge_state",
     "merge_state_in_place",
     "merge_states",
     "min_p_sampling_from_probs",
     "mla",
     "norm",
+    "nvfp4_quantize_append_paged_kv_cache",
+    "nvfp4_quantize_append_paged_kv_cache_with_slot_mapping",
     "page",
     "prefill",
     "rmsnorm",
@@ -116,8 +144,11 @@ __all__ = [
     "single_prefill_with_kv_cache",
     "single_prefill_with_kv_cache_return_lse",
     "softmax",
+    "sparse",
     "top_k",
     "top_k_mask_logits",
+    "top_k_page_table_transform",
+    "top_k_ragged_transform",
     "top_k_renorm_probs",
     "top_k_sampling_from_probs",
     "top_k_top_p_sampling_from_logits",

@@ -43,6 +43,35 @@ def checked_mask(
     return as_bool(op, "custom_mask", custom_mask).flatten().contiguous()
 
 
+def multi_item_mask(
+    op: str, prefix_lens: Tensor | None, token_pos_in_items: Tensor | None, pitch: int,
+    shapes: list[tuple[int, int]],
+) -> Tensor:  # fmt: skip
+    """Causal, but after the prefix a query sees only the prefix and its own item, whose tokens are
+    counted from 1. A delimiter has 0, and sees the prefix alone."""
+    if prefix_lens is None or token_pos_in_items is None or len(prefix_lens) != len(shapes):
+        raise ValueError(
+            f"{op}: multi-item scoring needs token_pos_in_items_ptr, and a prefix_len_ptr with an "
+            f"entry for each of {len(shapes)} requests"
+        )
+    counts, parts = token_pos_in_items.flatten().long(), []
+    for request, ((queries, keys), prefix) in enumerate(
+        zip(shapes, prefix_lens.tolist(), strict=True)
+    ):
+        after = max(keys - prefix, 0)
+        own = counts[request * pitch :][:after]
+        if len(own) < after:
+            raise ValueError(
+                f"{op}: token_pos_in_items_ptr must have {after} entries for request {request}, "
+                f"got {len(own)}"
+            )
+        key = torch.arange(keys, device=counts.device)
+        query = torch.arange(keys - queries, keys, device=counts.device)[:, None]
+        reach = pad(own, (max(queries - after, 0), 0))[max(after - queries, 0) :, None]
+        parts.append(((key <= query) & ((key < prefix) | (key > query - reach))).flatten())
+    return torch.cat(parts)
+
+
 def packed(mask: Tensor, sizes: list[int]) -> Tensor:
     """Each request's part starts on a new byte."""
     parts = [pad(part, (0, -len(part) % 8)) for part in mask.split(sizes)]

@@ -109,7 +109,8 @@ def attention(
         pattern = Pattern(queries, True)  # any further keys are a static cache's free rows
     else:
         pattern = Pattern(keys)
-    lens, mask, options = pattern.keys, _dense_rows(pattern.mask), {}
+    lens, mask = pattern.keys, _dense_rows(pattern.mask)
+    options: dict[str, Any] = {}
     if (lists := indices if block_indices is None else block_indices) is not None:
         size = 1 if block_indices is None else module.indexer.block_size
         options = {"block_indices": _lists(lists, heads, key.shape[1]), "block_size": size}
