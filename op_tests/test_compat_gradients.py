@@ -20,7 +20,12 @@ def heads(x):
 
 def flash_attention(x):
     q = heads(x)[None]
-    return flash_attn.flash_attn_varlen_func(q, q, q, learnable_sink=x[0, 0, :4], return_lse=True)
+    return flash_attn.cute.flash_attn_func(q, q, q, learnable_sink=x[0, 0, :4], return_lse=True)
+
+
+def flash_attention_2(x):
+    q = heads(x)[None]
+    return flash_attn.flash_attn_with_kvcache(q, q, q, return_softmax_lse=True)
 
 
 def flashinfer_prefill(x):
@@ -61,6 +66,7 @@ def aiter_decode(x):
     "call",
     [
         flash_attention,
+        flash_attention_2,
         flashinfer_prefill,
         flashinfer_mla,
         flashinfer_merge,

@@ -1,12 +1,17 @@
-"""Each form of `compat.flash_attn.flash_attn_varlen_func`."""
+"""flash-attention 4's functions, in `compat.flash_attn.cute`."""
 
 import pytest
 import torch
 
 import aiter_like
-from aiter_like.compat.flash_attn import flash_attn_varlen_func
+from aiter_like.compat.flash_attn.cute import (
+    TensorwiseScales,
+    flash_attn_func,
+    flash_attn_varlen_func,
+)
+from aiter_like.compat.flash_attn.cute.interface import flash_attn_combine
 from aiter_like.testing import assert_same_bits
-from aiter_like.testing.attention.cases import attention_arguments, expected_attention
+from aiter_like.testing.attention.cases import attention_arguments, expected_attention, score_error
 from aiter_like.testing.mla.cases import assert_attention_matches, expected_mla, mla_arguments
 
 
@@ -72,6 +77,49 @@ def test_paged_batched_and_partly_used_keys_agree(device):
     assert_same_bits(flash_attn_varlen_func(q[:1], k[:1, :30], v[:1, :30])[0], out[:1])
 
 
+def test_a_batch_of_fp8_with_scales_for_each_request(device):
+    fp8 = {"cache_dtype": torch.float8_e4m3fn, "has_fp8_queries": True}
+    a = attention_arguments(device, [20, 20], [3, 3], page_size=None, **fp8)
+    scales = TensorwiseScales(*torch.rand(3, 2, 2, device=device) + 0.2)
+    q, k, v = (a[name][:40].unflatten(0, (2, -1)) for name in "qkv")
+    out, lse = flash_attn_func(q, k, v, causal=True, scales=scales, return_lse=True)
+    a |= dict(zip(("q_scale", "k_scale", "v_scale"), scales, strict=True))
+    result = out.flatten(0, 1), lse.mT.flatten(0, 1)
+    assert_attention_matches(result, expected_attention(a), score_error(a))
+
+
+@pytest.mark.parametrize("page_size", [None, 16])
+def test_seqused_q_leaves_out_each_requests_last_rows(device, page_size):
+    a = attention_arguments(device, [30, 9], [2, 3], page_size=page_size)
+    q = a["q"][[0, 1, 0, 0, 2, 3, 4, 0]]
+    keys = {"k": a.get("k"), "v": a.get("v"), "cu_seqlens_k": a["kv_indptr"]}
+    if page_size:
+        keys = {"k": a["k_cache"], "v": a["v_cache"], "page_table": a["page_table"]}
+        keys["seqused_k"] = a["kv_lens"]
+    out, lse = flash_attn_varlen_func(
+        q.unflatten(0, (2, 4)), **keys, seqused_q=a["qo_indptr"].diff(), causal=True,
+        return_lse=True,
+    )  # fmt: skip
+    used, out = [0, 1, 4, 5, 6], out.flatten(0, 1)
+    assert_attention_matches((out[used], lse.mT.flatten(0, 1)[used]), expected_attention(a))
+    assert not out[[2, 3, 7]].any()
+
+
+def test_combine(device):
+    parts, lses = torch.randn(3, 2, 4, 2, 64, device=device), torch.randn(3, 2, 4, 2, device=device)
+    lses[1, 0] = -torch.inf
+    exact = (parts.double() * lses.double().softmax(0)[..., None]).sum(0)
+    out, lse = flash_attn_combine(parts, lses, out_dtype=torch.bfloat16)
+    assert_attention_matches((out, lse), (exact, lses.double().logsumexp(0)))
+    assert out.dtype == torch.bfloat16
+    out = torch.zeros(8, 2, 64, device=device)
+    bounds, used = torch.tensor([0, 4, 7], device=device), torch.tensor([1, 3], device=device)
+    flat = parts.flatten(1, 2), lses.flatten(1, 2)
+    assert flash_attn_combine(*flat, out, None, bounds, used, return_lse=False)[1] is None
+    exact[0, 1:], exact[1, 3:] = 0, 0
+    torch.testing.assert_close(out, exact.flatten(0, 1).float())
+
+
 @pytest.mark.parametrize("is_latent", [False, True])
 def test_a_batch_with_no_keys_gives_zeros(device, is_latent):
     q = torch.randn(2, 3, 4, 128, device=device).bfloat16()
@@ -105,6 +153,14 @@ def test_qv_dense_and_gathered(device, page_size, rope_dim, causal):
     keys[keys < page_size] = -1
     result = flash_attn_varlen_func(**call, gather_kv_indices=keys)
     a["page_table"][:, 0] = -1
+    assert_attention_matches(result, expected_mla(a))
+
+
+def test_qv_with_a_window_and_a_cap(device):
+    options = {"page_size": 16, "causal": False, "heads": 4, "sm_scale": 576**-0.5}
+    a = mla_arguments(device, [40, 9], [3, 2], **options)
+    result = flash_attn_varlen_func(**latent_call(a, True), window_size=(6, 1), softcap=2.0)
+    a |= {"window_left": 6, "window_right": 1, "logits_soft_cap": 2.0}
     assert_attention_matches(result, expected_mla(a))
 
 

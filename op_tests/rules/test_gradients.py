@@ -5,7 +5,7 @@ import torch
 from torch.nn import Parameter
 
 import aiter_like
-from aiter_like.compat.flash_attn import flash_attn_varlen_func
+from aiter_like.compat.flash_attn.cute import flash_attn_varlen_func
 from aiter_like.testing import assert_same_bits
 
 
