@@ -1,4 +1,4 @@
-"""The adapters as a whole: their signatures beside FlashInfer's, and aiter's helpers."""
+"""The adapters as a whole: their signatures beside the peers', and aiter's helpers."""
 
 import enum
 import importlib
@@ -7,8 +7,11 @@ import logging
 import math
 import pkgutil
 import re
+from operator import attrgetter
 from pathlib import Path
+from types import SimpleNamespace
 
+import peer_signatures
 import pytest
 import torch
 
@@ -69,6 +72,24 @@ def test_signatures_are_the_installed_flashinfers(module):
     ] == []
 
 
+def test_signatures_are_the_recorded_ones():
+    lines = Path(peer_signatures.__file__).with_suffix(".txt").read_text().splitlines()[1:]
+    recorded = dict(line.removesuffix(")").partition("(")[::2] for line in lines)
+    defaults = vars(aiter) | {"torch": torch, "TopKTieBreak": flashinfer.TopKTieBreak}
+    defaults["SfLayout"] = SimpleNamespace(layout_linear=2)
+    found = [
+        f"{module}.{name}: not in the peer"
+        for module, name, _ in peer_signatures.exports()
+        if not module.startswith("aiter") and f"{module}.{name}" not in recorded
+    ]
+    for name, text in recorded.items():
+        if text:
+            found += differences(
+                name, attrgetter(name)(compat), eval(f"lambda {text}: 0", defaults)
+            )
+    assert not found, "\n".join(found)
+
+
 def test_the_signature_comparison_sees_each_kind_of_difference():
     def theirs(a, b=1, *args, c=2): ...
 
@@ -94,7 +115,7 @@ def test_the_porting_page_lists_every_adapter_and_no_other():
             twins = [f"{name}_inplace" for name in names if "`_inplace`" in cells[0]]
             listed |= {getattr(importlib.import_module(module), name) for name in names + twins}
     for found in pkgutil.walk_packages(compat.__path__, PREFIX):
-        if not found.name.endswith((".transformers", ".tvm")):
+        if found.name.split(".")[2] not in ("transformers", "tvm"):
             module = importlib.import_module(found.name)
             exported = {getattr(module, name) for name in getattr(module, "__all__", ())}
             assert {x for x in exported - listed if not inspect.ismodule(x)} == set()
@@ -106,8 +127,50 @@ def test_flashinfers_top_k_binding_writes_into_its_outputs(device):
     indices, values = x.new_zeros((1, 2), dtype=torch.int32), x.new_zeros((1, 2))
     binding(x, indices, values, None, 2)
     assert (indices.tolist(), values.tolist()) == ([[1, 3]], [[9, 7]])
-    with pytest.raises(ValueError, match=r"output_indices must be torch.int32 \[1, 3\]"):
+    with pytest.raises(ValueError, match=r"must have shape .*3\], got \[1, 2\]"):
         binding(x, indices, values, None, 3)
+    with pytest.raises(ValueError, match="must not overlap"):
+        binding(x, indices, indices.view(torch.float32), None, 2)
+    assert indices.tolist() == [[1, 3]]
+
+
+def test_flashinfers_top_k_transforms(device):
+    x = torch.tensor([[3.0, 9, 1, 7, 8], [5, 4, 6, 2, 0], [1, 1, 1, 9, 9]], device=device)
+    lengths, starts, rows = torch.tensor([[4, 1, 3], [1, 2, 0], [1, 0, 1]], device=device).int()
+    table = torch.tensor([[10, 11, 12, 13, 14], [20, 21, 22, 23, 24]], device=device).int()
+    ragged = flashinfer.top_k_ragged_transform(x, starts * 100, lengths, 2, row_starts=starts)
+    assert (ragged.tolist(), ragged.dtype) == ([[100, 103], [200, -1], [0, 1]], torch.int32)
+    transform, last = flashinfer.top_k_page_table_transform, flashinfer.TopKTieBreak.LARGE
+    slots = transform(x, table, lengths, 2, rows, tie_break=last, row_starts=starts)
+    assert slots.tolist() == [[21, 24], [12, -1], [21, 22]]
+    out, raw = torch.empty(2, 3, 2, dtype=torch.int32, device=device)
+    assert transform(x, table, lengths, 2, rows, page_size=2, out=out, out_raw_indices=raw) is out
+    assert out.tolist() == [[41, 43], [20, -1], [40, 41]]
+    assert raw.tolist() == [[1, 3], [0, -1], [0, 1]]
+    with pytest.raises(ValueError, match="page_table_row_starts must be a tensor"):
+        transform(x, table, lengths, 2, rows, row_starts=starts, page_size=2)
+    with pytest.raises(ValueError, match="must not overlap"):
+        transform(x, table, lengths, 2, rows, out=out, out_raw_indices=out)
+
+
+def test_flashinfers_further_keywords_are_hints_or_refused(device):
+    probs = torch.tensor([[0.1, 0.7, 0.2]], device=device)
+    sample = flashinfer.top_k_top_p_sampling_from_probs
+    assert sample(probs, 1, 1.0, top_k_max=1, batch_invariant=False).item() == 1
+    assert flashinfer.top_k_renorm_probs(probs, 1, True).tolist() == [[0, 1, 0]]
+    for keywords in ({"batch_invariant": True}, {"out": probs}):
+        with pytest.raises(NotImplementedError, match=f"from_probs: {min(keywords)} is not supp"):
+            sample(probs, 1, 1.0, **keywords)
+    with pytest.raises(TypeError, match="positional"):
+        flashinfer.top_k_renorm_probs(probs, 1, True, True)
+
+
+def test_flashinfers_layernorm_quant(device):
+    x, (weight, bias) = torch.randn(3, 64).bfloat16().to(device), torch.randn(2, 64, device=device)
+    out = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    flashinfer.layernorm_quant(out, x, weight, bias, 0.25)
+    exact = torch.layer_norm(x.double(), (64,), weight.double(), bias.double(), 1e-6) / 0.25
+    torch.testing.assert_close(out.double(), exact, rtol=2**-4, atol=2**-10)
 
 
 def test_a_program_for_aiter_runs(device):

@@ -204,7 +204,7 @@ def test_deepseek_v4_allocates_what_is_missing(device, q_dtype):
     for ours, theirs in zip(made, given, strict=True):
         if theirs is not None and not (torch.version.hip and ours.dtype != theirs.dtype):
             assert_same_bits(ours, theirs)
-    with pytest.raises(NotImplementedError, match="swa_rope_buff is not supported"):
+    with pytest.raises(ValueError, match="sliding-window cache needs"):
         aiter_v4.fused_qk_norm_rope_group_quant(**inputs, swa_rope_buff=a["k_rope_buff"])
 
 

@@ -2,6 +2,12 @@
 
 from aiter_like.compat.aiter import dtypes, fused_moe, mla, ops
 from aiter_like.compat.aiter.ops.activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
+from aiter_like.compat.aiter.ops.attention import (
+    get_mla_metadata_info_v1,
+    get_mla_metadata_v1,
+    paged_attention_ragged,
+    paged_attention_v1,
+)
 from aiter_like.compat.aiter.ops.cache import (
     concat_and_cache_mla,
     cp_gather_indexer_k_quant_cache,
@@ -11,13 +17,20 @@ from aiter_like.compat.aiter.ops.cache import (
     indexer_k_quant_and_cache,
     reshape_and_cache,
     reshape_and_cache_flash,
+    reshape_and_cache_with_pertoken_quant,
 )
 from aiter_like.compat.aiter.ops.enum import ActivationType, QuantType
 from aiter_like.compat.aiter.ops.fused_qk_norm_rope_cache_quant import (
     fused_kv_norm_rope_group_quant,
     fused_qk_norm_rope_group_quant,
 )
+from aiter_like.compat.aiter.ops.mha import (
+    flash_attn_func,
+    flash_attn_varlen_func,
+    mha_batch_prefill_func,
+)
 from aiter_like.compat.aiter.ops.moe_op import topk_softmax
+from aiter_like.compat.aiter.ops.pos_encoding import batched_rotary_embedding, rotary_embedding_fwd
 from aiter_like.compat.aiter.ops.quant import dynamic_per_group_scaled_quant, per_group_quant_hip
 from aiter_like.compat.aiter.ops.rmsnorm import (
     add_rmsnorm,
@@ -26,7 +39,31 @@ from aiter_like.compat.aiter.ops.rmsnorm import (
     rmsnorm,
     rmsnorm2d_fwd,
     rmsnorm2d_fwd_with_add,
+    rmsnorm2d_fwd_with_add_dynamicquant,
+    rmsnorm2d_fwd_with_dynamicquant,
     rmsnorm_quant,
+)
+from aiter_like.compat.aiter.ops.rope import (
+    rope_2c_fwd,
+    rope_2c_fwd_inplace,
+    rope_2d_fwd,
+    rope_2d_fwd_inplace,
+    rope_cached_2c_fwd,
+    rope_cached_2c_fwd_inplace,
+    rope_cached_fwd,
+    rope_cached_fwd_inplace,
+    rope_cached_positions_2c_fwd,
+    rope_cached_positions_2c_fwd_inplace,
+    rope_cached_positions_fwd,
+    rope_cached_positions_fwd_inplace,
+    rope_cached_positions_offsets_2c_fwd,
+    rope_cached_positions_offsets_2c_fwd_inplace,
+    rope_cached_positions_offsets_fwd,
+    rope_cached_positions_offsets_fwd_inplace,
+    rope_fwd,
+    rope_fwd_inplace,
+    rope_thd_fwd,
+    rope_thd_fwd_inplace,
 )
 from aiter_like.compat.aiter.ops.topk import biased_grouped_topk, grouped_topk
 
@@ -35,11 +72,14 @@ __all__ = [
     "QuantType",
     "add_rmsnorm",
     "add_rmsnorm_quant",
+    "batched_rotary_embedding",
     "biased_grouped_topk",
     "concat_and_cache_mla",
     "cp_gather_indexer_k_quant_cache",
     "dtypes",
     "dynamic_per_group_scaled_quant",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
     "fused_kv_norm_rope_group_quant",
     "fused_moe",
     "fused_qk_norm_rope_group_quant",
@@ -48,18 +88,47 @@ __all__ = [
     "fused_qk_rope_concat_and_cache_mla",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
+    "get_mla_metadata_info_v1",
+    "get_mla_metadata_v1",
     "grouped_topk",
     "indexer_k_quant_and_cache",
+    "mha_batch_prefill_func",
     "mla",
     "ops",
+    "paged_attention_ragged",
+    "paged_attention_v1",
     "per_group_quant_hip",
     "reshape_and_cache",
     "reshape_and_cache_flash",
+    "reshape_and_cache_with_pertoken_quant",
     "rms_norm",
     "rmsnorm",
     "rmsnorm2d_fwd",
     "rmsnorm2d_fwd_with_add",
+    "rmsnorm2d_fwd_with_add_dynamicquant",
+    "rmsnorm2d_fwd_with_dynamicquant",
     "rmsnorm_quant",
+    "rope_2c_fwd",
+    "rope_2c_fwd_inplace",
+    "rope_2d_fwd",
+    "rope_2d_fwd_inplace",
+    "rope_cached_2c_fwd",
+    "rope_cached_2c_fwd_inplace",
+    "rope_cached_fwd",
+    "rope_cached_fwd_inplace",
+    "rope_cached_positions_2c_fwd",
+    "rope_cached_positions_2c_fwd_inplace",
+    "rope_cached_positions_fwd",
+    "rope_cached_positions_fwd_inplace",
+    "rope_cached_positions_offsets_2c_fwd",
+    "rope_cached_positions_offsets_2c_fwd_inplace",
+    "rope_cached_positions_offsets_fwd",
+    "rope_cached_positions_offsets_fwd_inplace",
+    "rope_fwd",
+    "rope_fwd_inplace",
+    "rope_thd_fwd",
+    "rope_thd_fwd_inplace",
+    "rotary_embedding_fwd",
     "silu_and_mul",
     "topk_softmax",
 ]

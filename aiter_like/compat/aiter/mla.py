@@ -1,20 +1,32 @@
-"""`aiter.mla`. lse is in base e. Schedules and split counts are accepted and not used."""
+"""`aiter.mla`. lse is in base e. Of a schedule only `topk` is used, and split counts are not."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from aiter_like.compat._requests import lengths_in_keys, request_of_each_token
 from aiter_like.compat._unsupported import refuse_unless_default
 from aiter_like.ops.attention.mla import mla_attention
+from aiter_like.ops.attention.sparse import sparse_mla_attention
 from aiter_like.ops.checks import require_tensors
 
 __all__ = ["get_mla_metadata_info_v1", "get_mla_metadata_v1", "mla_decode_fwd", "mla_prefill_fwd"]
 
+# `topk` is needed on the host, so it is kept beside the memory of a schedule's first tensor. That
+# tensor's size says that there is one to look for, so a copy cannot pass for a dense schedule.
+_SPARSE_SIZE = 3
+_topk: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
+
 
 def get_mla_metadata_info_v1(
-    *args: object, **kwargs: object
-) -> tuple[tuple[int, torch.dtype], ...]:
+    batch_size: int, max_seqlen_qo: int, num_head_qo: int, q_dtype: object = None,
+    kv_dtype: object = None, is_sparse: bool = False, fast_mode: bool = True, *hints: object,
+    **named_hints: object,
+) -> tuple[tuple[int, torch.dtype], ...]:  # fmt: skip
     """The size and dtype of each of the six tensors of a schedule."""
-    return ((1, torch.int32),) * 6
+    return ((_SPARSE_SIZE if is_sparse else 1, torch.int32), *((1, torch.int32),) * 5)
 
 
 def get_mla_metadata_v1(
@@ -28,12 +40,27 @@ def get_mla_metadata_v1(
     dtype_kv_nope: object = None, dtype_kv_rope: object = None, dtype_q: object = None,
     dtype_kv: object = None,
 ) -> None:  # fmt: skip
-    """Leaves the schedule's tensors alone: each attention call schedules itself. So whatever would
-    reach that call only through the schedule, and change its result, is refused."""
+    """Notes `topk`, and leaves the tensors alone: each attention call schedules itself. Whatever
+    else would reach that call only through the schedule, and change its result, is refused."""
+    op = "get_mla_metadata_v1"
     refuse_unless_default(
-        "get_mla_metadata_v1", num_heads_k=(num_heads_k, 1), topk=(topk, -1),
-        is_cp_round_robin=(is_cp_round_robin, False),
-    )  # fmt: skip
+        op, num_heads_k=(num_heads_k, 1), is_cp_round_robin=(is_cp_round_robin, False)
+    )
+    if work_metadata_ptrs.numel() == _SPARSE_SIZE:
+        _topk[work_metadata_ptrs.untyped_storage()] = topk
+    elif topk >= 0:
+        raise ValueError(
+            f"{op}: with {topk=}, the schedule's tensors must have the sizes that "
+            "get_mla_metadata_info_v1 gives for is_sparse=True"
+        )
+
+
+def _scheduled_topk(op: str, work_meta_data: Tensor | None) -> int:
+    if work_meta_data is None or work_meta_data.numel() != _SPARSE_SIZE:
+        return -1
+    if (topk := _topk.get(work_meta_data.untyped_storage())) is None:
+        raise ValueError(f"{op}: work_meta_data must have been given to get_mla_metadata_v1 itself")
+    return topk
 
 
 def mla_decode_fwd(
@@ -68,11 +95,11 @@ def mla_decode_fwd(
     """Writes `o`. Returns it as the one split, [tokens, 1, heads, d], and lse if asked for.
 
     The page size is `kv_buffer`'s. As in aiter, a scale applies only to a tensor that is fp8.
+    With a schedule's `topk`, `kv_indices` has that many slots for each token. It sees as many of
+    them as its request has keys.
     """
     op = "mla_decode_fwd"
-    refuse_unless_default(
-        op, nhead_kv=(nhead_kv, 1), logit_cap=(logit_cap, 0.0), return_logits=(return_logits, False)
-    )
+    refuse_unless_default(op, nhead_kv=(nhead_kv, 1), return_logits=(return_logits, False))
     require_tensors(op, q=(q, 3), kv_buffer=(kv_buffer, 4), o=(o, 3))
     if kv_buffer.shape[2] != 1 or page_size not in (1, kv_buffer.shape[1]):
         raise ValueError(
@@ -85,15 +112,29 @@ def mla_decode_fwd(
 
     batch, latent_dim, cache = len(qo_indptr) - 1, o.shape[-1], kv_buffer[:, :, 0]
     kv_indptr = kv_indptr[: batch + 1]
-    pages = kv_indptr.diff()
-    lens = (pages - 1).mul_(cache.shape[1]).add_(kv_last_page_lens[:batch]).mul_(pages > 0)
+    lens = lengths_in_keys(kv_indptr, kv_last_page_lens, cache.shape[1])
     cache_scale = scale_of(cache, kv_scale)
-    result = mla_attention(
-        q[..., :latent_dim], q[..., latent_dim:], cache[..., :latent_dim], cache[..., latent_dim:],
-        kv_indices, lens, sm_scale=q.shape[-1] ** -0.5 if sm_scale is None else sm_scale,
-        qo_indptr=qo_indptr, kv_indptr=kv_indptr, causal=causal, q_scale=scale_of(q, q_scale),
-        ckv_scale=cache_scale, kpe_scale=cache_scale, out=o, return_lse=return_lse,
-    )  # fmt: skip
+    options: dict[str, Any] = {
+        "q_nope": q[..., :latent_dim], "q_pe": q[..., latent_dim:],
+        "ckv_cache": cache[..., :latent_dim], "kpe_cache": cache[..., latent_dim:],
+        "sm_scale": q.shape[-1] ** -0.5 if sm_scale is None else sm_scale,
+        "logits_soft_cap": logit_cap, "q_scale": scale_of(q, q_scale), "ckv_scale": cache_scale,
+        "kpe_scale": cache_scale, "out": o, "return_lse": return_lse,
+    }  # fmt: skip
+    if (topk := _scheduled_topk(op, work_meta_data)) < 0:
+        result = mla_attention(
+            page_table=kv_indices, kv_lens=lens, qo_indptr=qo_indptr, kv_indptr=kv_indptr,
+            causal=causal, **options,
+        )  # fmt: skip
+    else:
+        if cache.shape[1] != 1 or kv_indices.numel() < len(q) * topk:
+            raise ValueError(
+                f"{op}: with {topk=}, pages must have one key and kv_indices {len(q) * topk} "
+                f"entries, got {cache.shape[1]} and {kv_indices.numel()}"
+            )
+        slots = kv_indices.flatten()[: len(q) * topk].view(len(q), topk)
+        slot_lens = lens[request_of_each_token(qo_indptr, len(q))].clamp_(max=topk)
+        result = sparse_mla_attention(slots=slots, slot_lens=slot_lens, **options)
     return o[:, None], result[1] if return_lse else None
 
 

@@ -17,6 +17,8 @@ __all__ = [
     "rmsnorm",
     "rmsnorm2d_fwd",
     "rmsnorm2d_fwd_with_add",
+    "rmsnorm2d_fwd_with_add_dynamicquant",
+    "rmsnorm2d_fwd_with_dynamicquant",
     "rmsnorm_quant",
 ]
 
@@ -91,3 +93,28 @@ def add_rmsnorm_quant(
         input, residual_in, weight, out, residual_out, scale, epsilon, group_size, shuffle_scale,
         gemma_norm,
     )  # fmt: skip
+
+
+def rmsnorm2d_fwd_with_dynamicquant(
+    out: Tensor, input: Tensor, yscale: Tensor, weight: Tensor, epsilon: float,
+    use_model_sensitive_rmsnorm: int = 0, group_size: int = 0, shuffle_scale: bool = False,
+) -> None:  # fmt: skip
+    refuse_unless_default(
+        "rmsnorm2d_fwd_with_dynamicquant",
+        use_model_sensitive_rmsnorm=(use_model_sensitive_rmsnorm, 0),
+    )
+    rmsnorm_quant(out, input, yscale, weight, epsilon, group_size, shuffle_scale)
+
+
+def rmsnorm2d_fwd_with_add_dynamicquant(
+    out: Tensor, input: Tensor, residual_in: Tensor, residual_out: Tensor, yscale: Tensor,
+    weight: Tensor, epsilon: float, use_model_sensitive_rmsnorm: int = 0, group_size: int = 0,
+    shuffle_scale: bool = False,
+) -> None:  # fmt: skip
+    refuse_unless_default(
+        "rmsnorm2d_fwd_with_add_dynamicquant",
+        use_model_sensitive_rmsnorm=(use_model_sensitive_rmsnorm, 0),
+    )
+    add_rmsnorm_quant(
+        out, input, residual_in, residual_out, yscale, weight, epsilon, group_size, shuffle_scale
+    )
