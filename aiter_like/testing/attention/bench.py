@@ -2,7 +2,7 @@
 32/8 x 128 on pages of 16. In a name, `fp8` is e4m3 queries and cache, and `fp8cache` the cache."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Literal
@@ -24,6 +24,7 @@ from aiter_like.bench.workloads import (
     uneven,
 )
 from aiter_like.device import best_device, native_e4m3
+from aiter_like.testing.attention import torch_peers
 from aiter_like.testing.attention.cases import (
     attention_arguments,
     attention_plan,
@@ -193,6 +194,76 @@ def masked(batch: int, queries: int, keys: int, kv_heads: int) -> Workload:
     )
 
 
+def beside_torch(
+    batch: int,
+    queries: int,
+    keys: int,
+    options_for: Callable[[Arguments], Arguments] = lambda _: {},
+    peers: Sequence[Literal["SDPA", "FlexAttention"]] = ("FlexAttention",),
+    *,
+    heads: int = 32,
+    kv_heads: int = 8,
+    causal: bool = False,
+    **how: Any,
+) -> Workload:
+    """For what FA3 refuses. The work is counted as if the options hid nothing."""
+    lengths = [keys] * batch, [queries] * batch
+    plain = attention_arguments(
+        best_device(), *lengths, heads=heads, kv_heads=kv_heads, page_size=None, causal=causal,
+        **how,
+    )  # fmt: skip
+    options = options_for(plain)
+    a = plain | options
+    expected = cache(partial(expected_attention, a))
+    prepare = {"SDPA": torch_peers.sdpa, "FlexAttention": torch_peers.flex}
+    return replace(
+        _workload(plain, *lengths),
+        run=_planned(a),
+        check=lambda: assert_attention_matches(run_attention(a), expected()),
+        peers=tuple(Peer(name, "torch", partial(prepare[name], a)) for name in peers),
+        variants={"no mask": _planned(plain)} if options else {},
+        error_of=lambda out: row_error(out, expected()[0]),
+    )
+
+
+def _sizes(a: Arguments) -> tuple[int, int, int]:
+    """The batch, the heads, and the length of each prompt."""
+    batch = len(a["qo_indptr"]) - 1
+    return batch, a["q"].shape[1], len(a["q"]) // batch
+
+
+def random_mask(a: Arguments) -> Arguments:
+    batch, _, length = _sizes(a)
+    return {"mask": torch.rand(batch, 1, length, length, device=a["q"].device) < 0.5}
+
+
+def document_mask(a: Arguments) -> Arguments:
+    """Each prompt is about four documents, whose tokens see only their own."""
+    batch, _, length = _sizes(a)
+    document = (torch.rand(batch, 1, length, 1, device=a["q"].device) < 3 / length).cumsum(2)
+    return {"mask": document == document.mT}
+
+
+def random_bias(a: Arguments, *, for_heads: bool, dtype: torch.dtype = torch.bfloat16) -> Arguments:
+    """For each head, as T5 has it, or else for each request."""
+    batch, heads, length = _sizes(a)
+    shape = (1, heads) if for_heads else (batch, 1)
+    return {"bias": torch.randn(*shape, length, length, dtype=dtype, device=a["q"].device)}
+
+
+def alibi(a: Arguments) -> Arguments:
+    _, heads, _ = _sizes(a)
+    return {"alibi_slopes": 2 ** (-8 / heads * torch.arange(1, heads + 1, device=a["q"].device))}
+
+
+def sparse_blocks(a: Arguments) -> Arguments:
+    """Each 128 queries of a KV head see their own block of keys, and up to 15 before it."""
+    count = _sizes(a)[2] // 128
+    order = torch.rand(1, a["k"].shape[1], count, count, device=a["q"].device).tril()
+    weights, blocks = (order + torch.eye(count).to(order)).topk(min(count, 16))
+    return {"block_indices": blocks.where(weights > 0, -1).int()}
+
+
 def accuracy(kind: str, queries: int, keys: int = 131072) -> Workload:
     """A peer may do badly here, so its error has no limit."""
     a = long_gqa_arguments(best_device(), kind, keys, queries)
@@ -226,6 +297,10 @@ _NO_PLAN, _INVARIANT, _BOTH = ["no plan"], ["invariant"], ["no plan", "invariant
 _D64: Arguments = {"heads": 64, "head_dim": 64, "has_sinks": True}
 _D192: Arguments = {"heads": 16, "kv_heads": 16, "head_dim": 192, "page_size": None}
 _D256: Arguments = {"heads": 16, "head_dim": 256}
+_D512: Arguments = {"heads": 16, "kv_heads": 2, "head_dim": 512, "causal": True}
+_ENCODER: Arguments = {"heads": 16, "kv_heads": 16, "page_size": None, "causal": False}
+_TORCH: Any = "SDPA", "FlexAttention"
+_prompts = partial(partial, beside_torch, 4, 2048, 2048)
 
 # fmt: off
 ROWS = [
@@ -247,6 +322,7 @@ ROWS = [
     _row("decode-d64-sinks", [4096] * 128, **_D64),
     _row("decode-d64-window128", [4096] * 128, window_left=127, **_D64),
     _row("decode-d256", _DECODES, kv_heads=2, **_D256),
+    _row("decode-d96", [2048] * 64, kv_heads=32, head_dim=96),
     _row("draft4-32/8", _DECODES, 4),
     _row("draft4-64/8", _DECODES, 4, heads=64),
     _row("draft-uneven", uneven(64, 512, 16384), [1, 2, 3, 4] * 16),
@@ -264,13 +340,15 @@ ROWS = [
     _row("prefill-d256-window1024", _PROMPTS, None, window_left=1023, **_D256),
     _row("prefill-cap", _PROMPTS, None, kv_heads=16, logits_soft_cap=50.0),
     _row("prefill-192/128", _PROMPTS, None, target=515, alias="prefill192-b4-l4096", **_D192),
-    _row("encoder-d64", uneven(128, 64, 512), None, heads=16, kv_heads=16, head_dim=64,
-         page_size=None, causal=False),
+    _row("encoder-d64", uneven(128, 64, 512), None, head_dim=64, **_ENCODER),
+    _row("encoder-d72", _PROMPTS, None, head_dim=72, **_ENCODER),
+    _row("encoder-d80", _PROMPTS, None, head_dim=80, **_ENCODER),
     *(_mixed(f"mixed-{name}", *batch) for name, batch in _MIXED.items()),
 
     _row("decode-fp8cache", _DECODES, fp8="cache", alias="decode-b64-l4096-32/8-fp8"),
     _row("prefill-fp8cache", _PROMPTS, None, fp8="cache"),
     _row("prefill-fp8cache-chunk", [32768], 2048, fp8="cache"),
+    _row("prefill-fp8cache-short", uneven(64, 32, 512), None, fp8="cache"),
     _mixed("mixed-fp8cache-128+2048", *_MIXED["128+2048"], fp8="cache"),
 
     _row("prefill128-b16-l1024", [1024] * 16, None, page_size=None, target=270),
@@ -282,6 +360,15 @@ ROWS = [
     Row("mask-draft16", partial(masked, 32, 16, 4096, 8)),
     Row("mask-prefill", partial(masked, 4, 2048, 2048, 8)),
     Row("mask-prefill-32/32", partial(masked, 4, 2048, 2048, 32)),
+    Row("mask-dense", _prompts(random_mask, _TORCH)),
+    Row("mask-documents", partial(beside_torch, 4, 4096, 4096, document_mask, causal=True)),
+    Row("mask-bias", _prompts(partial(random_bias, for_heads=False), _TORCH)),
+    Row("mask-bias-heads", _prompts(partial(random_bias, for_heads=True), _TORCH)),
+    Row("mask-bias-fp32", _prompts(partial(random_bias, for_heads=False, dtype=torch.float32))),
+    Row("mask-alibi", partial(beside_torch, 4, 4096, 4096, alibi, causal=True)),
+    Row("mask-blocks", partial(beside_torch, 1, 8192, 8192, sparse_blocks, causal=True)),
+    Row("wide-decode-d512", partial(beside_torch, 64, 1, 4096, peers=_TORCH, **_D512)),
+    Row("wide-prefill-d512", partial(beside_torch, 2, 4096, 4096, peers=_TORCH, **_D512)),
 
     *(Row(f"accuracy-decode-{kind}", partial(accuracy, kind, 1)) for kind in KINDS),
     *(Row(f"accuracy-prefill-{kind}", partial(accuracy, kind, 1024)) for kind in KINDS),
