@@ -50,14 +50,15 @@ class Sm90PrefillConverter {
   }
 
   // A lane fills its own row of one subtile from 64 bytes, so any 8 lanes cover all banks. Going
-  // from left to right, it overwrites only what has been read.
+  // from left to right, it overwrites only what has been read. Spare lanes repeat the last.
   template <class Tile>
   AL_DEVICE void widen(Tile& tile) const {
+    const uint32_t lane = lane_id();
     const uint32_t mine =
-        tile.address() + SmemTileSw128::offset(warp_ * kWarpKeys + lane_id() % kWarpKeys, 0);
+        tile.address() + SmemTileSw128::offset(warp_ * kWarpKeys + lane % kWarpKeys, 0);
     AL_NO_UNROLL
     for (int first = 0; first < Tile::kSubtiles; first += kSideBySide) {
-      const uint32_t subtile = first + lane_id() / kWarpKeys;
+      const uint32_t subtile = min(first + lane / kWarpKeys, Tile::kSubtiles - 1u);
       const uint32_t from =
           (mine ^ subtile % 2 * 64) + Tile::kLandingOffset + subtile / 2 * Tile::kSubtileBytes;
       const uint32_t to = mine + subtile * Tile::kSubtileBytes;
@@ -65,7 +66,6 @@ class Sm90PrefillConverter {
       AL_UNROLL
       for (int i = 0; i < 4; ++i) chunks[i] = ptx::load_shared(from ^ i * 16);
       if (kSideBySide > 1) sync_wave();
-      if (Tile::kSubtiles % kSideBySide && subtile >= Tile::kSubtiles) break;
       const auto store = [&](auto to_fp16) {
         AL_UNROLL
         for (int i = 0; i < 8; ++i) {

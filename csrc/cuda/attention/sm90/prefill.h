@@ -47,6 +47,7 @@ struct Sm90PrefillOfWidth {
 
   using Scores = ptx::Accumulator<kKeys>;
   using Modifier = Sm90PrefillScores<Policy, Shared>;
+  using Results = Array<SoftmaxResult, 2>;
   using Softmax = OnlineSoftmax<Layout>;
 
   static RowSource cache_source(const AttentionParams& p, int device, const Strided<3>& cache,
@@ -129,10 +130,12 @@ struct Sm90PrefillOfWidth {
         }
         if (is_done) continue;
 
+        // The softmax comes first, since P takes half the registers of the scores.
+        const Results results = is_new_item ? finish_rows() : Results{};
         wait_for_pv();
-        if (is_new_item && items_ > 1) store_results();
+        flags_& KeyTile::kIsEnd ? void(probs_ = {}) : exact_softmax(scores, is_new_item);
+        if (is_new_item && items_ > 1) store_results(results);
         if (flags_ & KeyTile::kIsEnd) break;
-        exact_softmax(scores, is_new_item);
         sync_wave();  // without which ptxas takes the loop to be divergent
       }
       if (index_ == 0) await_turn();
@@ -142,13 +145,19 @@ struct Sm90PrefillOfWidth {
     AL_DEVICE int query_tile() const { return kSharesRows ? 0 : index_; }
     AL_DEVICE int first_column() const { return kSharesRows ? index_ * kColumns : 0; }
 
-    AL_DEVICE int tile_row(int r) const {
-      return query_tile() * SmemTileSw128::kRows + wave_id() % 4 * Layout::kRows + Layout::row(r);
+    // The first of a thread's warp.
+    static AL_DEVICE int first_row_of(uint32_t thread) {
+      return thread / kWaveSize % (4 * Shared::kQueryTiles) * Layout::kRows;
+    }
+
+    static AL_DEVICE uint32_t tile_row(int r) {
+      const uint32_t thread = ptx::opaque(threadIdx.x);
+      return first_row_of(thread) + thread % kWaveSize / 4 + 8 * r;
     }
 
     // The item that was begun `age` items ago.
     AL_DEVICE const ScaledItem& item(int age) const {
-      return shared_.items[(items_ - 1 - age) % Shared::kItems];
+      return shared_.items[(items_ + Shared::kItems - 1 - age) % Shared::kItems];
     }
 
     AL_DEVICE CtaTile tile(int age) const { return CtaTile::of(p_, item(age), 1); }
@@ -174,13 +183,14 @@ struct Sm90PrefillOfWidth {
     }
 
     AL_DEVICE bool is_only_capped() const {
-      return !(flags_ & KeyTile::kNeedsMask) && !ScoreMod::has_alibi(p_) && !ScoreMod::has_bias(p_);
+      return !Shared::kHasOptions && !(flags_ & KeyTile::kNeedsMask);
     }
 
     AL_DEVICE Modifier modifier() const {
       const uint32_t slot = (items_ - 1) % Shared::kOptionStages;
-      return {p_,     shared_,    item(0), shared_.options[slot], shared_.key_tiles[keys_.stage],
-              flags_, tile_row(0)};
+      return {
+          p_,     shared_,         item(0), shared_.options[slot], shared_.key_tiles[keys_.stage],
+          flags_, int(tile_row(0))};
     }
 
     AL_DEVICE bool has_cap() const { return p_.inverse_cap > 0; }
@@ -334,19 +344,18 @@ struct Sm90PrefillOfWidth {
       output_ = {output_[0] * factors[0], output_[1] * factors[1]};
     }
 
-    // The first of this warp's rows.
-    static AL_DEVICE int first_row_of(int thread) {
-      return thread / kWaveSize % (4 * Shared::kQueryTiles) * Layout::kRows;
+    AL_DEVICE Results finish_rows() const {
+      return {softmax_[0].finish(kLn2, item(1).value_scale),
+              softmax_[1].finish(kLn2, item(1).value_scale)};
     }
 
-    AL_DEVICE void fold(Array<SoftmaxResult, 2>& results) {
+    AL_DEVICE void fold(Results& results) {
       constexpr int kAtOnce = kColumns > 128 ? 16 : kColumns / 4;  // as registers allow
       auto& rows =
           reinterpret_cast<Array<Array<Floats<kAtOnce>, kColumns / 4 / kAtOnce>, 2>&>(output_);
-      const int thread = ptx::opaque(threadIdx.x),
-                row = first_row_of(thread) + thread % kWaveSize / 4;
+      const int row = tile_row(0);
       const CtaTile done = tile(1);
-      FoldState state(p_, thread, Shared::kConsumers * kWarpgroup);
+      FoldState state(p_, ptx::opaque(threadIdx.x), Shared::kConsumers * kWarpgroup);
       AL_UNROLL
       for (int r = 0; r < 2; ++r) {
         const SoftmaxResult own = results[r];
@@ -359,9 +368,7 @@ struct Sm90PrefillOfWidth {
     }
 
     // Results pass through shared memory, so that 8 lanes store 128 bytes of one row.
-    AL_DEVICE void store_results() {
-      Array<SoftmaxResult, 2> results{softmax_[0].finish(kLn2, item(1).value_scale),
-                                      softmax_[1].finish(kLn2, item(1).value_scale)};
+    AL_DEVICE void store_results(Results results) {
       if constexpr (kIsInvariant) {
         if (uniform(must_fold(p_, item(1)))) {
           fold(results);
