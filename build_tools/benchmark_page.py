@@ -30,6 +30,7 @@ _GROUPS = {
     ("further", "An fp8 cache with bf16 queries"): "*-fp8cache*",
     ("further", "MLA on the fused op's cache"): "mla-fused-*",
     ("further", "Custom masks"): "mask-*",
+    ("further", "Heads of 512"): "wide-*",
     ("further", "GQA"): "prefill1* decode-b512-l128 mixed-63+512",
     ("further", "MLA"): "mla-b*-l[0-9]* mla-*ramp* sparse5* indexer-b*",
     ("further", "A decode step, and planning one"): "step-* plan-*",
@@ -50,6 +51,7 @@ _COSTS = [
     ("An fp8 cache with bf16 queries", "decode-fp8cache", "decode-b64-l4096", None),
     ("", "prefill-fp8cache", "prefill-paged", 1.15),
     ("", "prefill-fp8cache-chunk", "prefill-chunk", 1.15),
+    ("", "prefill-fp8cache-short", "prefill-short", 1.15),
     ("", "mixed-fp8cache-128+2048", "mixed-128+2048", 1.15),
     *(
         (option if heads == 16 else "", f"mla-fused-b128-h{heads}{end}", f"mla-b128-h{heads}", most)

@@ -13,7 +13,7 @@ def test_the_page_is_what_its_report_gives():
 
 
 def test_the_two_means_are_over_a_fixed_number_of_rows():
-    assert (len(page.names_in("fp8")), len(page.names_in("16-bit"))) == (22, 43)
+    assert (len(page.names_in("fp8")), len(page.names_in("16-bit"))) == (22, 46)
 
 
 def test_ratios_are_to_the_fastest_peer_and_misses_are_bold():
