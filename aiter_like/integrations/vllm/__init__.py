@@ -12,7 +12,7 @@ __all__ = ["NAME", "install", "is_chosen"]
 
 # Modules with an `install(config)`. What they replace must act as before for an engine that has not
 # chosen us, since one process may hold both kinds.
-PARTS: tuple[str, ...] = ("fusion", "ir_ops", "moe", "sampling")
+PARTS: tuple[str, ...] = ("deltanet", "fusion", "ir_ops", "moe", "sampling")
 
 
 def install(config: "VllmConfig") -> None:
