@@ -136,7 +136,7 @@ struct CdnaMlaM64 {
       const int key_end = uniform(rows.is_queries() ? 0 : rows.end);
       main_loop(p, shared, tile, finder, rows, [&](auto& landed, int first) {
         if (first == my_queries) wave.take_queries(landed, Portable::row_width(p));
-        if (first < key_end) wave.attend(p, landed, [&] { return tile; }, first);
+        if (first < key_end) wave.attend(p, landed, first);
       });
       rows = rows.following(p, tile);
     } while (rows.begin < rows.end);

@@ -163,7 +163,7 @@ struct PortableMla {
       for (int r = 0; r < Matrix::kLaneRows; ++r) ranges[r] = Mask::range(p, tile, row(r));
     }
 
-    AL_DEVICE void attend(const Params& p, auto& shared, auto read_tile, int first_key) {
+    AL_DEVICE void attend(const Params& p, auto& shared, int first_key) {
       Scores scores = score(p, shared);
       const uint32_t valid = ballot(shared.exists[lane_id() % kKeys]);
       Array<uint32_t, Matrix::kLaneRows> visible;
@@ -172,9 +172,10 @@ struct PortableMla {
         visible[r] = valid;
         if (ballot(!ranges[r].holds_all(first_key, kKeys))) [[unlikely]]
           visible[r] &= ranges[r].bits_from(first_key);
-        if (ScoreMod::is_active(p))
-          ScoreMod::template apply<Matrix>(p, read_tile(), row(r), first_key, score_scale(p),
-                                           scores[r]);
+        // No key is negative. Unless they vary, the cap's constants would hold registers for good.
+        if (ScoreMod::has_cap(p)) [[unlikely]]
+          ScoreMod::template cap<Matrix::kLaneKeys>(scores[r], score_scale(p),
+                                                    first_key < 0 ? 1 : p.soft_cap);
       }
       const auto probs =
           accumulator.softmax_step(scores, visible, score_scale(p),
@@ -266,7 +267,7 @@ struct PortableMla {
       // Joined by `else`, these make clang copy the queries out and back on every turn.
       if (next - kKeys - first == wave.first_row() / kKeys * kKeys)
         wave.take_queries(shared, row_width(p));
-      if (next > begin) wave.attend(p, shared, reread, next - kKeys);
+      if (next > begin) wave.attend(p, shared, next - kKeys);
       computing.end(p.profiler, Profiler::kCompute, threadIdx.x == 0);
     }
     wave.finish(p, reread());

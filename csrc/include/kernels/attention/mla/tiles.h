@@ -74,10 +74,11 @@ class MlaTiles {
     const AttentionOutput& o = p.output;
     State& state = reinterpret_cast<State*>(o.fold_state)[blockIdx.x];
     const bool is_bf16 = o.partial_dtype == DType::kBF16;
-    const int run = threadIdx.x % kRowRuns, column = run * kRun;
+    const int first_row = uniform(threadIdx.x / kRowRuns);
+    const int run = threadIdx.x - first_row * kRowRuns, column = run * kRun;
     const int rows = column < o.width ? segment.rows : 0;
     AL_NO_UNROLL
-    for (int first = threadIdx.x / kRowRuns; first < rows; first += kAtOnce * kStep) {
+    for (int first = first_row; first < rows; first += kAtOnce * kStep) {
       Floats<kAtOnce> lse;
       Array<Packed<bf16, kRun>, kAtOnce> parts;
       Array<Floats<2>, kAtOnce> folds = filled<kAtOnce>(Floats<2>{-kInfinity, 0});
