@@ -16,26 +16,16 @@ bool needs_two_schedules(const Requests& requests, int mean_rows, int64_t max_qu
          requests.tokens / requests.batch > kLongestDraft && mean_rows > rows;
 }
 
-Requests with_window(const Call& call, Requests requests, int64_t left, int64_t right) {
-  call.require(left >= -1, "window_left must be at least -1, got ", left);
-  call.require(right >= -1, "window_right must be at least -1, got ", right);
-  call.require(right <= 0 || requests.window_right < 0, "window_right=", right,
-               " needs causal=False");
-  requests.window_left = left < kMaxKeys ? left : -1;
-  if (requests.window_right < 0 && right < requests.tokens) requests.window_right = right;
-  return requests;
-}
-
 // The kernel suits the mean request. A batch-invariant result may not depend on that, nor on its
 // own request's number of queries, so then it is the largest.
 Plans planning(const Call& call, BumpAllocator& memory, const Requests& requests,
                int64_t max_query_len, bool batch_invariant) {
   const int heads = requests.heads.divisor;
   if (batch_invariant) {
-    constexpr int kLog2Segment = 11;
+    constexpr int kLog2Segment = 10;
     ScheduleShape shape = mla_shape(call, requests, mla_tile(INT32_MAX));
     allow_segments(shape, kLog2Segment, kMLAMaxValue);
-    shape.staged_rows = shape.blocks() * shape.tile_rows;
+    shape.staged_rows = kStagedSegments * shape.blocks() * shape.tile_rows;
     const PlanParams plan = allocate_plan(memory, requests, shape, true);
     call.require(shape.cta_groups + plan.max_work_tiles < kMostInvariantItems,
                  "with batch_invariant, a call has at most 2^23 requests and tiles of rows, got ",
@@ -55,10 +45,9 @@ Plans planning(const Call& call, BumpAllocator& memory, const Requests& requests
 AL_OP(plan_attention, const TensorView& kv_lens, const OptionalTensor& qo_indptr,
       int64_t num_tokens, int64_t num_heads, bool causal, int64_t window_left, int64_t window_right,
       int64_t max_query_len, bool batch_invariant, const TensorView& schedule) {
-  const Requests requests = with_window(
-      call,
-      checked_requests(call, kv_lens, qo_indptr, Dim("num_tokens", num_tokens), num_heads, causal),
-      window_left, window_right);
+  Requests requests =
+      checked_requests(call, kv_lens, qo_indptr, Dim("num_tokens", num_tokens), num_heads, causal);
+  set_window(call, requests, window_left, window_right);
   const Plans plans = BumpAllocator::lay_out(call, schedule, [&](BumpAllocator& memory) {
     return planning(call, memory, requests, max_query_len, batch_invariant);
   });
@@ -114,9 +103,8 @@ AL_OP(mla_attention, const TensorView& q_nope, const OptionalTensor& q_pe,
   const SourceTensors queries{q_nope, q_pe, q_scale, q_scale, "q_scale", "q_scale"};
   const SourceTensors cache{ckv_cache, kpe_cache, ckv_scale, kpe_scale, "ckv_scale", "kpe_scale"};
   const DType dtype = operand_dtype({queries, cache}, out);
-  const Requests requests =
-      with_window(call, checked_requests(call, kv_lens, qo_indptr, q.tokens, q.heads, causal),
-                  window_left, window_right);
+  Requests requests = checked_requests(call, kv_lens, qo_indptr, q.tokens, q.heads, causal);
+  set_window(call, requests, window_left, window_right);
   MLAParams p{};
   p.group = requests.heads, p.dtype = dtype, p.sm_scale = sm_scale;
   p.sources[p.kQueries] = checked_source(queries, q.tokens, q.heads, q.latent, q.rope, dtype);

@@ -56,7 +56,7 @@ def test_a_long_prompt_is_cut_at_the_same_keys_as_its_decodes(device, on_gpu, ki
     """A decode's segments go to several blocks, and a long chunk's stay in one."""
     if not on_gpu and kind not in ("16-bit", "mxfp4"):
         pytest.skip("too slow to simulate")
-    keys, queries = (37_000, 1200) if on_gpu else (2050, 4)
+    keys, queries = (37_000, 1200) if on_gpu else (1026, 4)
     options = KINDS[kind] | ({"window_left": 5000} if "window_left" in KINDS[kind] else {})
     a = mla_arguments(device, [keys], [queries], batch_invariant=True, **options)
     a["sinks"] = torch.randn(a["q_nope"].shape[1], device=device) + 8
@@ -68,10 +68,18 @@ def test_a_long_prompt_is_cut_at_the_same_keys_as_its_decodes(device, on_gpu, ki
     assert_same_bits_in_chunks(a, whole, chunks)
 
 
+def test_a_block_folds_more_segments_than_it_can_stage(device, on_gpu):
+    """Most pages are padding, which is quick to simulate."""
+    batch, options = 132 if on_gpu else 8, {"heads": 2, "latent_dim": 64, "page_size": 64}
+    a = mla_arguments(device, [4200] * batch, [1] * batch, batch_invariant=True, **options)
+    a["page_table"][:, torch.arange(a["page_table"].shape[1]) % 5 > 0] = -1
+    assert_same_bits_alone(attend, a, run_and_check_mla(a), 3)
+
+
 def test_segments_that_one_block_folds_give_the_bits_of_those_that_are_merged(device, on_gpu):
     """A window across a segment's end makes two short ones. Many requests are not split."""
     batch = 264 if on_gpu else 8
     options = {"heads": 4, "latent_dim": 64, "page_size": 64, "window_left": 600}
-    a = mla_arguments(device, [2400] * batch, [1] * batch, batch_invariant=True, **options)
+    a = mla_arguments(device, [1400] * batch, [1] * batch, batch_invariant=True, **options)
     a["sinks"] = torch.randn(4, device=device) + 8
     assert_same_bits_alone(attend, a, run_and_check_mla(a), 3)

@@ -143,8 +143,9 @@ def mla_attention(
     planned = None
     if plan is not None:
         planned, max_query_len = mla_plan(
-            op, plan, batch=batch, num_tokens=tokens, num_heads=heads, causal=causal,
-            batch_invariant=batch_invariant, window_left=window_left, window_right=window_right,
+            op, plan, qo_indptr is not None, batch=batch, num_tokens=tokens, num_heads=heads,
+            causal=causal, batch_invariant=batch_invariant, window_left=window_left,
+            window_right=window_right,
         )  # fmt: skip
     if out is None:
         out = new_output(q_nope, q_pe, tokens, heads, width, value_includes_pe)

@@ -106,7 +106,7 @@ def sparse_mla_attention(
     planned = None
     if plan is not None:
         planned, _ = mla_plan(
-            op, plan, batch=tokens, num_tokens=tokens, num_heads=heads,
+            op, plan, False, batch=tokens, num_tokens=tokens, num_heads=heads,
             batch_invariant=batch_invariant, window_left=-1,
         )  # fmt: skip
     if out is None:

@@ -11,6 +11,7 @@ constexpr int kMLALeastGroup = 16;  // of columns that share a scale; larger gro
 constexpr int kMLARunRows = 8;      // see kShortRuns
 
 constexpr int kMostInvariantItems = 1 << 23;  // which leaves bits to number their segments
+constexpr int kStagedSegments = 4;            // see kernels/attention/mla/tiles.h
 
 // The features that only MLA has. With kIrregularRows, an input of a dense call is quantised, but
 // not as engines and the fused op have it.

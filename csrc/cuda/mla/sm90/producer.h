@@ -16,7 +16,7 @@ struct ProducerStages {
   MLAStage stages[kKeyStages + 1];
   StageMetadata metadata[kKeyStages + 1];
   Barrier empty[kKeyStages + 1];
-  ProductScales deferred;  // is there once the first queries are
+  DeferredScales deferred;  // is there once the first queries are
 
   // For the whole block. One warpgroup frees the queries, and `key_users` threads the keys.
   AL_DEVICE void prepare(int width, int key_users) {
@@ -46,7 +46,7 @@ class MlaProducer {
   AL_DEVICE void run() {
     const bool loads_queries = kProducers == 1 || state_.stage == 1;
     if (Format::kHasFp8 && loads_queries && threadIdx.x % kWarpgroup == 0)
-      shared_.deferred = ProductScales::deferred(p);
+      shared_.deferred = DeferredScales::of(p);
     int others = kProducers == 1 ? 0 : state_.stage;  // tiles before this producer's next
     MlaTiles<Policy>::for_each(p, [&](const CtaTile& tile, int) {
       int key = uniform(tile.key_begin);

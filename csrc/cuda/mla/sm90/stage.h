@@ -146,7 +146,7 @@ AL_DEVICE void multiply_stages(Sums& sums, const MLAStage& rows, const MLAStage&
 
 // For the result of `multiply_stages`.
 template <class X, class Sums>
-AL_DEVICE void apply_deferred_scales(const auto& p, const ProductScales& scales, Sums& sums,
+AL_DEVICE void apply_deferred_scales(const auto& p, const DeferredScales& scales, Sums& sums,
                                      const MLAStage& rows, const MLAStage& columns) {
   if (!p.defers_scales) return;
   scales.apply(sums, [&] {

@@ -71,13 +71,16 @@ struct PortableMla {
     return kIsFp8 ? kMLAMaxLatent - p.sources[p.kCache].latent.width : 0;
   }
 
-  static AL_DEVICE ProductScales scales_of(const Params& p) {
-    return move_words(kIsFp8 ? ProductScales::whole(p) : ProductScales::deferred(p), uniform);
+  static AL_DEVICE auto scales_of(const Params& p) {
+    if constexpr (kIsFp8)
+      return move_words(ProductScales::whole(p), uniform);
+    else
+      return move_words(DeferredScales::of(p), uniform);
   }
 
   // What one wave computes.
   struct Wave {
-    ProductScales scales;
+    IfFp8Scores<Policy, ProductScales, DeferredScales> scales;
     unsigned index = uniform(wave_id());
     Array<typename KeyMatrix::Query, kSteps> query;
     WaveAccumulator<Matrix, kOutputs> accumulator;
@@ -125,8 +128,9 @@ struct PortableMla {
       Scores share{};
       KeyMatrix::template add_many_scores<kPitch, kLatentSteps, kColumnWaves>(
           share, &query[0], &shared.tile[0][step_column(0)]);
-      if (!kIsFp8) return add_steps(share, shared, kLatentSteps, width);
-      if (step_column(kLatentSteps) < width) {
+      if constexpr (!kIsFp8) {
+        return add_steps(share, shared, kLatentSteps, width);
+      } else if (step_column(kLatentSteps) < width) {
         const Scores rope = add_steps({}, shared, kLatentSteps, width);
         AL_UNROLL
         for (int r = 0; r < Matrix::kLaneRows; ++r) share[r] = share[r] + rope[r] * scales.rope;
@@ -136,10 +140,11 @@ struct PortableMla {
 
     AL_DEVICE Scores score(const Params& p, Shared& shared) const {
       Scores share = score_share(shared, row_width(p));
-      if (!kIsFp8 && p.defers_scales) {
-        scales.apply(share, [&] {
-          share = add_steps(share, shared, 0, row_width(p), p.sources[0].latent.width);
-        });
+      if constexpr (!kIsFp8) {
+        if (p.defers_scales)
+          scales.apply(share, [&] {
+            share = add_steps(share, shared, 0, row_width(p), p.sources[0].latent.width);
+          });
       }
       using Quads = Array<Floats<4>, sizeof(Scores) / 16>;
       Quads quads = bit_cast<Quads>(share);
@@ -172,10 +177,9 @@ struct PortableMla {
         visible[r] = valid;
         if (ballot(!ranges[r].holds_all(first_key, kKeys))) [[unlikely]]
           visible[r] &= ranges[r].bits_from(first_key);
-        // No key is negative. Unless they vary, the cap's constants would hold registers for good.
         if (ScoreMod::has_cap(p)) [[unlikely]]
           ScoreMod::template cap<Matrix::kLaneKeys>(scores[r], score_scale(p),
-                                                    first_key < 0 ? 1 : p.soft_cap);
+                                                    unhoisted(p.soft_cap));
       }
       const auto probs =
           accumulator.softmax_step(scores, visible, score_scale(p),
@@ -207,7 +211,7 @@ struct PortableMla {
         AL_UNROLL
         for (int i = 0; i < kOutputs; ++i) {
           auto values = accumulator.output[i][r];
-          if (kIsFp8) scale_rope_values(p, output_column(i), values);
+          if constexpr (kIsFp8) scale_rope_values(p, output_column(i), values);
           store_values<Matrix>(to, p.output.out.dtype, output_column(i), p.output.width, values,
                                factor);
         }

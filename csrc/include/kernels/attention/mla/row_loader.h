@@ -2,6 +2,8 @@
 // They are dequantised on the way, unless the products take fp8 as it is.
 #pragma once
 
+#include <unhoisted.h>
+
 #include "kernels/attention/common/fp8_scores.h"
 #include "kernels/attention/common/paged_keys.h"
 #include "kernels/attention/mla/scales.h"
@@ -90,7 +92,8 @@ class FieldLoader {
   AL_DEVICE bool has_load(int i) const { return i * kLanes < loads_left_; }
 
   static AL_DEVICE int fp4_column(int run) {
-    return ((run / 2 * kLanes + lane()) * 2 + run % 2) * kFp8PerLoad;
+    return ((run / 2 * kLanes + unhoisted<uint32_t>(threadIdx.x) % kLanes) * 2 + run % 2) *
+           kFp8PerLoad;
   }
 
   AL_DEVICE void commit_fp4(Registers& from, X* row) const {

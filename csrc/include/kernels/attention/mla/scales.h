@@ -50,21 +50,29 @@ struct ProductScales {
   static AL_DEVICE ProductScales whole(const auto& p) {
     return of(p, [](const RowField& field) { return single_scale(field); });
   }
+};
 
-  static AL_DEVICE ProductScales deferred(const auto& p) {
-    return of(p, [](const RowField& field) { return deferred_scale(field); });
+// The products are of whole rows. If the rope parts need another factor, their product is added
+// once more, between multiplications by `before_rope` and by `score`.
+struct DeferredScales {
+  float score, value, before_rope;
+
+  static AL_DEVICE DeferredScales of(const auto& p) {
+    const auto [score, value, rope] =
+        ProductScales::of(p, [](const RowField& field) { return deferred_scale(field); });
+    if (rope == 1) return {score, value, 0};
+    return {score * (rope - 1), value, fast_reciprocal(rope - 1)};
   }
 
-  // For a wave whose `sums` are of whole rows. `add_rope()` adds the rope parts' product again.
+  // For a whole wave.
   template <class Row, int kRows>
   AL_DEVICE void apply(Array<Row, kRows>& sums, auto add_rope) const {
     const auto multiply = [&](float factor) {
       AL_UNROLL
       for (int r = 0; r < kRows; ++r) sums[r] = sums[r] * factor;
     };
-    const bool differs = ballot(rope != 1);
-    if (differs) multiply(fast_reciprocal(rope - 1)), add_rope();
-    multiply(differs ? score * (rope - 1) : score);
+    if (uniform(bit_cast<int>(before_rope))) multiply(before_rope), add_rope();
+    multiply(score);
   }
 };
 

@@ -2,8 +2,10 @@
 //
 // With it, a kernel takes each segment of an item (segments.h) as an item of its own, and stores an
 // ordinary partial result. If the merge kernel will not see that, it is staged in rows that belong
-// to the CTA, which folds it from there once its accumulators are free.
+// to the CTA, which folds a few at a time from there, when its accumulators are free.
 #pragma once
+
+#include <unhoisted.h>
 
 #include "kernels/attention/common/segments.h"
 #include "kernels/attention/common/tile_scheduler.h"
@@ -25,15 +27,17 @@ class MlaTiles {
     const ScheduleShape& shape = p.schedule.shape;
     WorkItem part = p.schedule.items[has_segments(p) ? item & (kMostInvariantItems - 1) : item];
     if (has_segments(p)) [[unlikely]] {
+      const Segments all{shape.log2_segment};
       const int index = uint32_t(item) / kMostInvariantItems, octave = max(index / 16 - 1, 0);
-      part = segment_at(
-          p, part, max((index - 16 * octave) << (octave + shape.log2_segment), part.key_begin));
-      if (part.is_continued) {
-        const int after = Segments{shape.log2_segment}.index(part.key_end);
-        part.next = item + (after - index) * kMostInvariantItems;
+      const int before = max(index - all.index(part.key_begin), 0);
+      const int begin = (index - 16 * octave) << (octave + all.log2_shortest);
+      part = segment_at(p, part, max(begin, part.key_begin));
+      if (part.is_continued)
+        part.next = item + (all.index(part.key_end) - index) * kMostInvariantItems;
+      if (part.partial < 0) {
+        part.partial = first_staged(p) + before % kStagedSegments * shape.work_tile_rows();
+        part.is_resumed = before >= kStagedSegments;
       }
-      if (part.partial < 0)
-        part.partial = shape.most_segment_rows() + first_item(p.schedule) * shape.work_tile_rows();
     }
     return CtaTile::of(p, part, shape.group_ctas);
   }
@@ -50,10 +54,14 @@ class MlaTiles {
   static AL_DEVICE void fold(const auto& p, int item, auto sync) {
     if (!has_segments(p)) [[likely]]
       return;
-    const CtaTile segment = read(p, item);
-    if (uniform(segment.partial) < p.schedule.shape.most_segment_rows()) return;
+    CtaTile first = read(p, item);
+    const int count =
+        uniform(first.partial - first_staged(p)) / p.schedule.shape.work_tile_rows() + 1;
+    if (uniform(first.partial < first_staged(p) || (first.is_continued && count < kStagedSegments)))
+      return;
+    first.partial = first_staged(p);
     sync();
-    fold_staged<kThreads>(p, segment);
+    fold_staged<kThreads>(p, first, count);
     sync();
   }
 
@@ -67,20 +75,26 @@ class MlaTiles {
     Packed<float, 2> folds[kRuns];  // `top` and `sum`
   };
 
+  static AL_DEVICE int first_staged(const AttentionCore& p) {
+    const ScheduleShape& shape = p.schedule.shape;
+    return shape.most_segment_rows() +
+           first_item(p.schedule) * kStagedSegments * shape.work_tile_rows();
+  }
+
   // A thread has the same columns of every few rows, and loads several before it uses any.
   template <int kThreads>
-  static AL_DEVICE void fold_staged(const auto& p, const CtaTile& segment) {
+  static AL_DEVICE void fold_staged(const auto& p, const CtaTile& segment, int count) {
     constexpr int kStep = kThreads / kRowRuns, kAtOnce = 4;
     const AttentionOutput& o = p.output;
     State& state = reinterpret_cast<State*>(o.fold_state)[blockIdx.x];
     const bool is_bf16 = o.partial_dtype == DType::kBF16;
-    const int first_row = uniform(threadIdx.x / kRowRuns);
-    const int run = threadIdx.x - first_row * kRowRuns, column = run * kRun;
+    const int first_row = uniform(unhoisted<uint32_t>(threadIdx.x) / kRowRuns);
+    const int run = unhoisted<uint32_t>(threadIdx.x) % kRowRuns, column = run * kRun;
     const int rows = column < o.width ? segment.rows : 0;
     AL_NO_UNROLL
     for (int first = first_row; first < rows; first += kAtOnce * kStep) {
-      Floats<kAtOnce> lse;
-      Array<Packed<bf16, kRun>, kAtOnce> parts;
+      Array<Floats<kStagedSegments>, kAtOnce> lse;
+      Array<Array<Packed<bf16, kRun>, kStagedSegments>, kAtOnce> parts;
       Array<Floats<2>, kAtOnce> folds = filled<kAtOnce>(Floats<2>{-kInfinity, 0});
       Array<Array<Packed<float, 4>, 2>, kAtOnce> sums{};
       AL_UNROLL
@@ -88,8 +102,13 @@ class MlaTiles {
         const int row = first + i * kStep < rows ? first + i * kStep : first;
         const int at = row * kRowRuns + run;
         const RowOutput staged = segment.output(p, row);
-        lse[i] = *staged.lse,
-        parts[i] = load<kRun>(static_cast<const bf16*>(staged.values) + column);
+        AL_UNROLL
+        for (int j = 0; j < kStagedSegments; ++j) {
+          const int later = min(j, count - 1) * p.schedule.shape.work_tile_rows();
+          lse[i][j] = staged.lse[later];
+          parts[i][j] =
+              load<kRun>(static_cast<const bf16*>(staged.values) + later * o.width + column);
+        }
         if (segment.is_resumed)
           folds[i] = widen(state.folds[at]), sums[i] = {state.values[0][at], state.values[1][at]};
       }
@@ -98,9 +117,14 @@ class MlaTiles {
         const int row = first + i * kStep, at = row * kRowRuns + run;
         if (row >= rows) break;
         Fold fold{folds[i][0], folds[i][1]};
-        fold.step(lse[i]);
-        const auto part = is_bf16 ? widen(parts[i]) : widen(bit_cast<Packed<fp16, kRun>>(parts[i]));
-        const Floats<kRun> values = fold.add(bit_cast<Floats<kRun>>(sums[i]), narrow<float>(part));
+        Floats<kRun> values = bit_cast<Floats<kRun>>(sums[i]);
+        AL_UNROLL
+        for (int j = 0; j < kStagedSegments; ++j) {
+          if (j >= count) break;
+          fold.step(lse[i][j]);
+          values = is_bf16 ? fold.add(values, parts[i][j])
+                           : fold.add(values, bit_cast<Packed<fp16, kRun>>(parts[i][j]));
+        }
         if (segment.is_continued) {
           const auto halves = bit_cast<Array<Packed<float, 4>, 2>>(values);
           state.values[0][at] = halves[0], state.values[1][at] = halves[1];
