@@ -30,3 +30,10 @@ def lengths_in_keys(kv_indptr: Tensor, last_page_lens: Tensor | None, page_size:
     if last_page_lens is None:
         return pages if page_size == 1 else pages * page_size
     return (last_page_lens[: len(pages)] - page_size).add(pages, alpha=page_size).clamp_(min=0)
+
+
+def first_entries(lists: Tensor, counts: Tensor | None) -> Tensor:
+    """Each list, along the last axis, with -1 after as many entries as `counts` says."""
+    if counts is None:
+        return lists
+    return lists.where(torch.arange(lists.shape[-1], device=lists.device) < counts[..., None], -1)

@@ -88,3 +88,17 @@ def test_block_sparse_attention(device, workspace, rows, columns, has_mask):
         wrapper.run(a["q"], a["k"], a["v"])
     with pytest.raises(ValueError, match=r"indptr must have ceil\(M / R\) \+ 1 entries"):
         wrapper.plan(*layout, queries + rows, keys, rows, columns, *SHAPE[:3])
+
+
+@pytest.mark.parametrize("form", ["block_mask", "q2k_indices"])
+def test_blocks_for_each_head(device, workspace, form):
+    a = attention_arguments(device, [45], [21], page_size=None, causal=False)
+    kept = torch.rand(8, 3, 3, device=device) < 0.6
+    blocks = {"block_mask": kept}
+    if form == "q2k_indices":
+        blocks = {form: (~kept).byte().argsort(stable=True).int(), "q2k_num": kept.sum(2).int()}
+    wrapper = flashinfer.BlockSparseAttentionWrapper(workspace)
+    dtypes = {"q_data_type": torch.bfloat16, "o_data_type": torch.bfloat16}
+    wrapper.plan(None, None, 21, 45, 8, 16, *SHAPE[:3], **blocks, **dtypes)
+    dense = kept.repeat_interleave(8, 1).repeat_interleave(16, 2)[None]
+    assert_output_matches(wrapper.run(a["q"], a["k"][:45], a["v"][:45]), a | {"mask": dense})

@@ -1,5 +1,7 @@
 """flash-attention 4's functions, in `compat.flash_attn.cute`."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -103,6 +105,21 @@ def test_seqused_q_leaves_out_each_requests_last_rows(device, page_size):
     used, out = [0, 1, 4, 5, 6], out.flatten(0, 1)
     assert_attention_matches((out[used], lse.mT.flatten(0, 1)[used]), expected_attention(a))
     assert not out[[2, 3, 7]].any()
+
+
+def test_block_sparse_tensors(device):
+    a = attention_arguments(device, [32, 32], [16, 16], page_size=None, causal=False)
+    lists = torch.tensor([[[1, 3], [0, 2]], [[2, 0], [3, 1]]], device=device).int()[:, None, None]
+    counts = torch.tensor([[1, 2], [1, 0]], device=device).int()[:, None, None]
+    blocks = SimpleNamespace(
+        mask_block_cnt=counts[0], mask_block_idx=lists[0], full_block_cnt=counts[1],
+        full_block_idx=lists[1], block_size=(8, 8),
+    )  # fmt: skip
+    q, k, v = (a[name][:64].unflatten(0, (2, -1)) for name in "qkv")
+    out, lse = flash_attn_func(q, k, v, block_sparse_tensors=blocks, return_lse=True)
+    kept = torch.tensor([[0, 1, 1, 0], [1, 0, 1, 0]], device=device).bool()
+    a["mask"] = kept.repeat_interleave(8, 0).repeat_interleave(8, 1)[None, None]
+    assert_attention_matches((out.flatten(0, 1), lse.mT.flatten(0, 1)), expected_attention(a))
 
 
 def test_combine(device):

@@ -272,7 +272,7 @@ class Wrapper:
         kept["padded_mask"] = self.is_cuda_graph_enabled
         # Layers share a schedule, unless buffers may change beneath it.
         self._schedules: dict[tuple[bool, int], AttentionPlan] = {}
-        if not self.is_cuda_graph_enabled and "mask" not in kept:
+        if not self.is_cuda_graph_enabled and not kept.keys() & {"mask", "block_indices"}:
             self._schedules[scoring.causal, scoring.window_left] = plan_attention(
                 kept["kv_indptr"].diff() if shape.page_size is None else kept["kv_lens"],
                 num_tokens=tokens, num_heads=shape.num_qo_heads, num_kv_heads=shape.num_kv_heads,

@@ -167,7 +167,7 @@ def fast_decode_plan(
     non_blocking: bool = True, fixed_split_size: int | None = None, disable_split_kv: bool = False,
     q_len_per_req: int = 1, global_override_indptr_cpu: Tensor | None = None,
 ) -> None:
-    """The class's `plan`, which never waits for the GPU. Engines put this in the instance's place.
+    """The class's `plan`, and not the instance's, in whose place engines put this.
     An earlier plan's `o_data_type`, `is_causal` and `use_token_head_sf` stand."""
     earlier = self._planned
     has_own_dtype = earlier and self._out_dtype != earlier["q_data_type"]

@@ -13,7 +13,7 @@ from aiter_like.compat._flash import (
     window_options,
     with_sinks,
 )
-from aiter_like.compat._requests import PAST_ANY_CACHE, request_of_each_token
+from aiter_like.compat._requests import PAST_ANY_CACHE, first_entries, request_of_each_token
 from aiter_like.compat._unsupported import refuse_unless_none
 from aiter_like.ops.attention.gqa import paged_attention, ragged_attention
 from aiter_like.ops.attention.merge import merge_many
@@ -68,6 +68,19 @@ def _with_unused_queries(qo_indptr: Tensor, used: Tensor, pages: dict[str, Any])
         "kv_lens": _interleaved(lens, torch.zeros_like(lens)),
         "kv_indptr": None if indptr is None else indptr.repeat_interleave(2)[1:],
     }
+
+
+def _blocks(given: Any) -> dict[str, Any]:
+    """From a `BlockSparseTensorsTorch`. Without a `mask_mod` its two kinds of block are alike."""
+    refuse_unless_none(_OP, cu_total_m_blocks=getattr(given, "cu_total_m_blocks", None))
+    if given.block_size is None:
+        raise ValueError(f"{_OP}: block_sparse_tensors must have a block_size, got None")
+    lists = [first_entries(given.mask_block_idx, given.mask_block_cnt)]
+    if given.full_block_idx is not None:
+        lists.append(first_entries(given.full_block_idx, given.full_block_cnt))
+    leading = torch.broadcast_shapes(*(each.shape[:-1] for each in lists))
+    both = torch.cat([each.expand(*leading, -1) for each in lists], -1)
+    return {"block_indices": both, "block_size": tuple(given.block_size)}
 
 
 def _slots(
@@ -137,7 +150,7 @@ def flash_attn_varlen_func(
     """
     refuse_unless_none(
         _OP, score_mod=score_mod, score_mod_bwd=score_mod_bwd, mask_mod=mask_mod,
-        block_sparse_tensors=block_sparse_tensors, aux_tensors=aux_tensors, aux_scalars=aux_scalars,
+        aux_tensors=aux_tensors, aux_scalars=aux_scalars,
         scales=None if isinstance(scales, TensorwiseScales) and qv is None else scales,
     )  # fmt: skip
     left, right = _window(window_size, causal)
@@ -162,6 +175,10 @@ def flash_attn_varlen_func(
     for name, scale in zip(("q_scale", "k_scale", "v_scale"), scales or (), strict=False):
         is_shared = scale is None or seqused_q is None
         options[name] = scale if is_shared else _interleaved(scale, scale)  # type: ignore[arg-type]
+    if block_sparse_tensors is not None:
+        others = {"qv": qv, "cu_seqlens_q": cu_seqlens_q, "seqused_q": seqused_q}
+        refuse_unless_none(f"{_OP} with block_sparse_tensors", **others)
+        options |= _blocks(block_sparse_tensors)
     # A window that ends before its query is a causal one over fewer keys.
     unseen = max(-(right or 0), 0)
     window = window_options(None if left is None else left - unseen, 0 if unseen else right)
