@@ -71,7 +71,7 @@ using GqaKernels = KernelTable<AL_ELEMENT, AttentionParams, kRagged | kWindow | 
      Row<6,  Sm90Prefill,     kPrefill | kNativeFp8, kHasPlainPrefill>,
      Row<7,  Sm90Prefill,     kPrefill | kNativeFp8 | kFp8Queries, kHasPlainPrefill>,
      Row<8,  Sm90Prefill,     kAnyPrefill | k16BitRows>,
-     Row<9,  Sm90Prefill,     kAnyPrefill | kNativeFp8 | kE5M2Rows>,
+     Row<9,  Sm90Prefill,     kAnyPrefill | kNativeFp8 | kE5M2Rows | kNvfp4Rows>,
      Row<10, Sm90Prefill,     kAnyPrefill | kNativeFp8 | kFp8Queries>,
 #endif
   Fp8Row<4,  PortablePrefill, kPrefill | kFp8GqaOptions | kInvariant, kHasFp8Prefill>,

@@ -1,10 +1,12 @@
-// The warpgroup of Hopper's prefill that makes fp16 of fp8 tiles and of bf16 queries, in place,
-// between the producer and the consumers. Each of its warps takes a quarter of a tile's rows.
+// The warpgroup of Hopper's prefill that makes fp16 of fp8 and NVFP4 tiles and of bf16 queries, in
+// place, between the producer and the consumers. Each of its warps takes a quarter of a tile's
+// rows.
 #pragma once
 
 #include <ptx/half2.h>
 
 #include "attention/sm90/shared.h"
+#include "kernels/common/fp4.h"
 
 namespace aiter_like {
 
@@ -26,7 +28,7 @@ class Sm90PrefillConverter {
         TileBarriers& barriers = shared_.keys_barriers[keys.stage];
         barriers.landed.wait(keys.parity);
         flags = read_metadata(&shared_.key_tiles[keys.stage].flags);
-        if (!(flags & KeyTile::kIsEnd)) widen(shared_.keys[keys.stage]);
+        if (!(flags & KeyTile::kIsEnd)) widen(shared_.keys[keys.stage], keys.stage);
         barriers.full.arrive_as_warp();
       }
       if (!Shared::kHasMoreValues && !widen_values(values, steps > 0)) return;
@@ -44,7 +46,7 @@ class Sm90PrefillConverter {
     if (!Shared::Keys::kIsWidened && exist &&
         read_metadata(&shared_.value_flags[at.stage]) & KeyTile::kIsEnd)
       return false;
-    if (exist) widen(shared_.values[at.stage]);
+    if (exist) widen(shared_.values[at.stage], Shared::kKeyStages + at.stage);
     shared_.values_barriers[at.stage].full.arrive_as_warp();
     return true;
   }
@@ -52,10 +54,13 @@ class Sm90PrefillConverter {
   // A lane fills its own row of one subtile from 64 bytes, so any 8 lanes cover all banks. Going
   // from left to right, it overwrites only what has been read. Spare lanes repeat the last.
   template <class Tile>
-  AL_DEVICE void widen(Tile& tile) const {
+  AL_DEVICE void widen(Tile& tile, int scales) const {
     const uint32_t lane = lane_id();
     const uint32_t mine =
         tile.address() + SmemTileSw128::offset(warp_ * kWarpKeys + lane % kWarpKeys, 0);
+    if constexpr (Shared::kHasNvfp4) {
+      if (Policy::Format::is_nvfp4(p_)) return widen_nvfp4<Tile>(mine, shared_.scales[scales]);
+    }
     AL_NO_UNROLL
     for (int first = 0; first < Tile::kSubtiles; first += kSideBySide) {
       const uint32_t subtile = min(first + lane / kWarpKeys, Tile::kSubtiles - 1u);
@@ -76,6 +81,35 @@ class Sm90PrefillConverter {
       };
       (Policy::kFeatures & kE5M2Rows) && p_.k.dtype == DType::kE5M2 ? store(E5M2ToFp16{})
                                                                     : store(E4M3ToFp16{});
+    }
+    ptx::fence_async_proxy();
+  }
+
+  // The same from 32 bytes, in an order that ends where they landed. A code times its scale is
+  // exact.
+  template <class Tile>
+  AL_DEVICE void widen_nvfp4(uint32_t mine, const typename Shared::Scales& scales) const {
+    constexpr uint32_t kLast = Tile::kSubtiles - 1;
+    constexpr bool kIsReversed = Tile::kLandingOffset < kSideBySide * Tile::kSubtileBytes;
+    const uint32_t lane = lane_id();
+    AL_NO_UNROLL
+    for (uint32_t first = 0; first <= kLast; first += kSideBySide) {
+      const uint32_t subtile =
+          min((kIsReversed ? kLast / kSideBySide * kSideBySide - first : first) + lane / kWarpKeys,
+              kLast);
+      const uint32_t from =
+          (mine ^ subtile % 4 * 32) + Tile::kLandingOffset + subtile / 4 * Tile::kSubtileBytes;
+      const Array<Array<uint32_t, 4>, 2> codes{ptx::load_shared(from), ptx::load_shared(from ^ 16)};
+      const auto [factors] = E4M3ToFp16{}(scales[subtile][warp_ * kWarpKeys + lane % kWarpKeys]);
+      if (kSideBySide > 1) sync_wave();
+      AL_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        auto pairs = bit_cast<Array<uint32_t, 4>>(widen_e2m1<fp16>(codes[i / 4][i % 4]));
+        AL_UNROLL
+        for (int j = 0; j < 4; ++j)
+          pairs[j] = ptx::mul_f16x2(pairs[j], ptx::repeat_half(factors[i / 4], i / 2 % 2));
+        ptx::store_shared((mine + subtile * Tile::kSubtileBytes) ^ i * 16, pairs);
+      }
     }
     ptx::fence_async_proxy();
   }

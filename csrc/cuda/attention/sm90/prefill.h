@@ -83,10 +83,10 @@ struct Sm90PrefillOfWidth {
   }
 
   static void launch(const AttentionParams& p, const Stream& stream) {
-    constexpr int kStoredBytes = sizeof(typename Shared::Stored);
+    const int bits = p.k.dtype == DType::kE2M1x2 ? 4 : 8 * sizeof(typename Shared::Stored);
     const Params params{p, query_source(p, stream.device, p.key_dim * sizeof(QkElement)),
-                        cache_source(p, stream.device, p.k, p.key_dim * kStoredBytes),
-                        cache_source(p, stream.device, p.v, p.output.width * kStoredBytes),
+                        cache_source(p, stream.device, p.k, p.key_dim * bits / 8),
+                        cache_source(p, stream.device, p.v, p.output.width * bits / 8),
                         p.soft_cap > 0 ? 1 / p.soft_cap : 0};
     launch_kernel<Sm90PrefillOfWidth>({p.schedule.shape.blocks()}, params, stream);
   }

@@ -10,6 +10,8 @@
 // other block is gathered with cp.async, which writes zeros where unused cache might hold NaN.
 #pragma once
 
+#include <ptx/zero_fill.h>
+
 #include "attention/sm90/shared.h"
 #include "kernels/attention/common/segments.h"
 #include "kernels/attention/common/tile_scheduler.h"
@@ -244,6 +246,9 @@ class Sm90PrefillProducer {
       if (is_end) return landed.arrive_as_warp();
 
       if (source.box_rows) copy_boxes(tiles[at.stage], source, located, gathered, landed);
+      if constexpr (Shared::kHasNvfp4) {
+        if (Format::is_nvfp4(p_)) copy_scales<kIsKeys>(at.stage, source, located, gathered, landed);
+      }
       if (gathered) {
         const char* const head = cache.at(0, 0, located.kv_head);
         AL_NO_UNROLL
@@ -262,6 +267,24 @@ class Sm90PrefillProducer {
       ptx::mbarrier_arrive(shared_.item_wanted.address(),
                            kIsKeys && lane_id() == 0 && keys.flags & KeyTile::kWantsItem);
     }
+  }
+
+  template <bool kIsKeys>
+  AL_DEVICE void copy_scales(int stage, const RowSource& source, const LocatedTile& located,
+                             uint32_t gathered, Barrier& landed) const {
+    auto& scales = shared_.scales[kIsKeys ? stage : Shared::kKeyStages + stage];
+    AL_NO_UNROLL
+    for (int row = lane_id(); row < kKeys; row += kBlockRows) {
+      const int in_box = gathered >> row / kBlockRows & 1 ? 0 : row & (source.box_rows - 1);
+      RowIndex place = located.places[row - in_box];
+      place.inner += in_box;
+      const char* const from = place.in(kIsKeys ? p_.k_scales : p_.v_scales, located.kv_head);
+      AL_UNROLL
+      for (int i = 0; i < Shared::Keys::kSubtiles; ++i)
+        ptx::copy_4_async(ptx::shared_address(&scales[i][row]), from + 4 * i,
+                          from && 2 * i < source.chunks);
+    }
+    ptx::hold_for_copies(landed.address());
   }
 
   // A box whose keys do not exist lies outside the tensor, and arrives as zeros.

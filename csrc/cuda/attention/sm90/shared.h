@@ -117,6 +117,11 @@ struct Sm90PrefillShared {
   using Keys = OperandTile<kKeys, kKeyWidth, Stored, QkElement>;
   using Values = OperandTile<kKeys, kValueWidth, Stored, PvElement>;
 
+  // NVFP4 lands where fp8 does. A word has the scales of one row of a subtile. The stages of keys
+  // come first.
+  static constexpr bool kHasNvfp4 = Policy::kFeatures & kNvfp4Rows;
+  using Scales = uint32_t[Keys::kSubtiles][kKeys];
+
   // With TMA, only the first row of each box has its place, unless some key does not exist.
   struct LocatedTile : KeyTile {
     int kv_head;
@@ -146,8 +151,9 @@ struct Sm90PrefillShared {
                                     4 * kConsumers * sizeof(Staging) -
                                     kItemsOfQueries * kQueryTiles * sizeof(Queries) -
                                     kHasOptions * kOptionStages * sizeof(ItemOptions);
-  static constexpr int kKeyStages = std::min<int>(kFreeBytes / (sizeof(Keys) + sizeof(Values)), 4);
-  static constexpr int kSpareBytes = kFreeBytes - kKeyStages * (sizeof(Keys) + sizeof(Values));
+  static constexpr int kStageBytes = sizeof(Keys) + sizeof(Values) + 2 * kHasNvfp4 * sizeof(Scales);
+  static constexpr int kKeyStages = std::min(kFreeBytes / kStageBytes, 4);
+  static constexpr int kSpareBytes = kFreeBytes - kKeyStages * kStageBytes;
   static constexpr bool kHasMoreValues =
       kKeyStages == 2 && kItemsOfQueries == 2 && kSpareBytes + sizeof(Queries) >= sizeof(Values);
   static constexpr int kValueStages = kKeyStages + kHasMoreValues;
@@ -162,6 +168,8 @@ struct Sm90PrefillShared {
   Staging staging[4 * kConsumers];
   ItemOptions options[kOptionStages];
   ScaledItem items[kItems + kHasOptions];  // the last is what the latest is a segment of
+  [[no_unique_address]] std::conditional_t<kHasNvfp4, Scales[kKeyStages + kValueStages],
+                                           std::false_type> scales;
   LocatedTile located[kLocatedTiles];
   KeyTile key_tiles[kKeyStages];
   uint32_t value_flags[kValueStages];
