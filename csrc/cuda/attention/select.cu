@@ -29,7 +29,7 @@ template <class P>
 using Decode = SplitKvWarps<DecodeWarp<P, split_kv_bytes_each(kDecodeWaves)>, kDecodeWaves>;
 
 // Widening e2m1 takes so many instructions that a scheduler needs more warps to choose from.
-constexpr int kNvfp4Warps = AL_KEY_DIM <= 128 ? 12 : kDecodeWaves;
+constexpr int kNvfp4Warps = AL_KEY_DIM <= 128 && kMaxSharedBytes > 128 * 1024 ? 12 : kDecodeWaves;
 template <class P>
 using Nvfp4Decode = SplitKvWarps<DecodeWarp<P, split_kv_bytes_each(kNvfp4Warps)>, kNvfp4Warps>;
 
