@@ -90,9 +90,10 @@ def _attention_loops(speedup: int) -> Iterator[Loop]:
         kernel = "CdnaPrefillPingPong<(?!.*fp8)"
         yield Loop(title, "attention", kernel, 8, loads, 0, work, defines=defines)
     kernel = portable + "4,"
-    work, defines = products(256, 8), DEFINES[torch.bfloat16, 256]
+    work, defines = products(256, 8) | {"ds_bpermute": 5}, DEFINES[torch.bfloat16, 256]
     yield Loop("GQA prefill, heads of 256", "attention", kernel, 4, 8, 0, work, defines=defines)
-    yield Loop("GQA prefill, portable", "attention", portable + "8,", 8, 4, 0, products(128, 4))
+    work = products(128, 4) | {"ds_bpermute": 5}
+    yield Loop("GQA prefill, portable", "attention", portable + "8,", 8, 4, 0, work)
 
 
 def _mla_loops(speedup: int) -> Iterator[Loop]:

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from aiter_like import _env
+from aiter_like.bench import engine
 from aiter_like.cli import bench, config, demo, modules, prebuild, selftest
 
 app = typer.Typer(
@@ -26,6 +27,7 @@ for command in (
     modules.export_compile_commands,
 ):
     app.command()(command)
+app.command("bench-vllm")(engine.command)
 
 
 @app.callback()
