@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import aiter_like
-from aiter_like.ops.attention.shared_prefix import shared_prefix_attention
+from aiter_like import shared_prefix_attention
 from aiter_like.testing import assert_same_bits
 from aiter_like.testing.attention.cases import attention_plan, expected_attention
 from aiter_like.testing.mla.cases import assert_attention_matches
@@ -40,6 +40,16 @@ def test_a_mixed_batch_with_sinks_and_a_cap(device, levels, causal):
 def test_an_fp8_cache_and_a_request_with_no_keys_of_its_own(device):
     options = {"cache_dtype": torch.float8_e4m3fn, "k_scale": 0.5, "v_scale": 3.0}
     check(*prefix_arguments(device, TWO_LEVELS, [20, 0, 9, 1], **options))
+
+
+def test_a_cache_that_holds_its_scales(device):
+    a, whole = prefix_arguments(device, TWO_LEVELS, [20, 0, 9, 1], cache_dtype=torch.float8_e4m3fn)
+    k_scales, v_scales = torch.rand(2, *a["k_cache"].shape[:3], 1, device=device) + 0.5
+    scales = {"k_group_scale": k_scales, "v_group_scale": v_scales}
+    check(a | scales, whole | scales)
+    apart = a["prefixes"][0]._replace(caches=(a["k_cache"], a["v_cache"]))
+    with pytest.raises(ValueError, match=r"prefixes\.caches must be None"):
+        shared_prefix_attention(**a | scales | {"prefixes": apart})
 
 
 def test_plans_and_a_captured_graph_follow_new_lengths(device, on_gpu):
@@ -83,6 +93,7 @@ def test_misuse_is_refused(device):
         ({"prefixes": level._replace(qo_indptr=None)}, TypeError, "prefixes.qo_indptr must be"),
         ({"prefixes": level._replace(qo_indptr=a["kv_lens"][:1])}, ValueError, r"prefixes\+1=2"),
         ({"out": a["q"].to(torch.float8_e4m3fn)}, TypeError, "out must have dtype bfloat16 or"),
+        ({"k_scale": torch.ones(2, 2, device=device)}, ValueError, "share their scales"),
         ({"out": a["q"]}, ValueError, "out must not overlap q"),
     ]:
         with pytest.raises(error, match=message):

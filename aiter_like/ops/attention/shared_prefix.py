@@ -62,11 +62,15 @@ def shared_prefix_attention(
     sm_scale: float | None = None,
     causal: bool = True,
     logits_soft_cap: float | None = None,
+    cache_dtype: torch.dtype | None = None,
     q_scale: Scale = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    k_group_scale: Tensor | None = None,
+    v_group_scale: Tensor | None = None,
     sinks: Tensor | None = None,
     plan: AttentionPlan | None = None,
+    max_query_len: int | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
@@ -75,18 +79,29 @@ def shared_prefix_attention(
     A query sees every key of its prefixes, and then its request's own keys. Arguments that are not
     described here are as in `paged_attention`.
 
-    page_table, kv_lens, kv_indptr, causal, plan: for each request's own keys, after its prefixes.
+    page_table, kv_lens, kv_indptr, causal, plan, max_query_len: for each request's own keys, after
+        its prefixes.
     prefixes: one level of sharing, or a list of levels, such as a system prompt and documents.
+    q_scale, k_scale, v_scale: one value, or one for each KV head.
     out: bf16 or fp16.
     """
     levels = _checked_levels(prefixes)
+    for name, scale in {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}.items():
+        if isinstance(scale, Tensor) and scale.dim() > 1 and len(scale) > 1:
+            raise ValueError(
+                f"{_OP}: requests that share keys share their scales, so {name} must have one "
+                f"value or [kv_heads], got shape {list(scale.shape)}"
+            )
+    if k_group_scale is not None and any(level.caches is not None for level in levels):
+        raise ValueError(f"{_OP}: with k_group_scale, prefixes.caches must be None, got a pair")
     if out is not None:
         require_tensors(_OP, out=(out, 3))
         if out.dtype not in (torch.bfloat16, torch.float16):
             raise TypeError(f"{_OP}: out must have dtype bfloat16 or float16, got {out.dtype}")
     options: dict[str, Any] = {
         "sm_scale": sm_scale, "logits_soft_cap": logits_soft_cap, "q_scale": q_scale,
-        "k_scale": k_scale, "v_scale": v_scale, "return_lse": True,
+        "k_scale": k_scale, "v_scale": v_scale, "k_group_scale": k_group_scale,
+        "v_group_scale": v_group_scale, "cache_dtype": cache_dtype, "return_lse": True,
     }  # fmt: skip
     shared = [
         paged_attention(
@@ -98,7 +113,8 @@ def shared_prefix_attention(
     ]  # fmt: skip
     result, lse = paged_attention(
         q, k_cache, v_cache, page_table, kv_lens, qo_indptr=qo_indptr, kv_indptr=kv_indptr,
-        causal=causal, sinks=None if shared else sinks, plan=plan, out=out, **options,
+        causal=causal, sinks=None if shared else sinks, plan=plan, max_query_len=max_query_len,
+        out=out, **options,
     )  # fmt: skip
     for count, part in enumerate(shared, 1):
         last_sinks = sinks if count == len(shared) else None
