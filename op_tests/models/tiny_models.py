@@ -38,7 +38,10 @@ SETTINGS = {
     "granitemoehybrid": TWO | {"layer_types": ["mamba", "attention"]},
     "jamba": TWO | {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": TWO | {"layer_types": ["conv", "full_attention"]},
-    "minimax_m3_vl_text": TWO | {"sparse_attention_config": {"sparse_attention_freq": [0, 1]}},
+    # Nothing is chosen after an attention layer, whose rounding could change the choice.
+    "minimax_m3_vl_text": TWO
+    | {"sparse_attention_config": {"sparse_attention_freq": [1, 0]}}
+    | {"mlp_layer_types": ["dense", "dense"], "dense_intermediate_size": 32},
     "glm4v_text": {"partial_rotary_factor": 0.5},
     "glm4v_moe_text": {"head_dim": 128},
     "gemma3n_text": TWO | {"intermediate_size": 32, "activation_sparsity_pattern": [0.0, 0.0]},
