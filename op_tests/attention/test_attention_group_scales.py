@@ -37,6 +37,21 @@ def test_decode_and_prefill_match_the_reference(device, on_gpu, dtype, options):
     run_and_check_attention(a | {"plan": attention_plan(a)})
 
 
+@pytest.mark.parametrize("requests", [1, 9, 70])
+def test_nvfp4_decode_with_any_number_of_waves_to_an_item(device, on_gpu, requests):
+    kv_lens = torch.randint(0, 400 if on_gpu else 900 // requests + 30, (requests,)).tolist()
+    heads = {"heads": 32, "kv_heads": 16} if on_gpu else {"heads": 2, "kv_heads": 1}
+    run_and_check_attention(with_group_scales(attention_arguments(device, kv_lens, **heads), FP4))
+
+
+@pytest.mark.parametrize("scale", [2.0**-40, 2.0**40])
+def test_row_scales_far_outside_the_range_of_fp16(device, scale):
+    a = with_group_scales(attention_arguments(device, [300, 70], [1, 9]), E4M3)
+    expected = run_and_check_attention(a)[0]
+    a["v_group_scale"] *= scale
+    assert_same_bits(run_attention(a | {"v_scale": 1 / scale})[0], expected)
+
+
 @pytest.mark.parametrize("layout", ["nvfp4", "fp8_per_token_head"])
 @pytest.mark.parametrize("is_hnd", [False, True])
 def test_attention_reads_what_the_writer_wrote(device, layout, is_hnd):

@@ -28,10 +28,16 @@ constexpr int kDecodeWaves =
 template <class P>
 using Decode = SplitKvWarps<DecodeWarp<P, split_kv_bytes_each(kDecodeWaves)>, kDecodeWaves>;
 
-// Widening e2m1 takes so many instructions that a scheduler needs more warps to choose from.
+// Widening e2m1 takes so many instructions that a scheduler needs more warps to choose from. On an
+// H200, 12 take 0.9 of the time of 8, and 16 are no quicker.
 constexpr int kNvfp4Warps = AL_KEY_DIM <= 128 && kMaxSharedBytes > 128 * 1024 ? 12 : kDecodeWaves;
 template <class P>
-using Nvfp4Decode = SplitKvWarps<DecodeWarp<P, split_kv_bytes_each(kNvfp4Warps)>, kNvfp4Warps>;
+struct Nvfp4Decode {
+  static void launch(AttentionParams p, const Stream& stream) {
+    if (kNvfp4Warps % p.tiles_per_sm) p.tiles_per_sm /= 2;  // in two rounds of blocks
+    SplitKvWarps<DecodeWarp<P, split_kv_bytes_each(kNvfp4Warps)>, kNvfp4Warps>::launch(p, stream);
+  }
+};
 
 // These widen fp8 values in shared memory. In registers, the widest would spill.
 template <class P, int kWarps>
