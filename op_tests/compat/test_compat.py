@@ -64,7 +64,8 @@ def differences(name, ours, theirs):
 def test_signatures_are_the_installed_flashinfers(module):
     ours = importlib.import_module(module)
     theirs = pytest.importorskip(module.removeprefix(PREFIX), exc_type=ImportError)
-    names = [name for name in ours.__all__ if not inspect.ismodule(getattr(ours, name))]
+    shared = [name for name in ours.__all__ if hasattr(theirs, name)]  # no version has them all
+    names = [name for name in shared if not inspect.ismodule(getattr(ours, name))]
     assert [
         difference
         for name in names

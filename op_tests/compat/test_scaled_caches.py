@@ -21,6 +21,12 @@ def batch(device):
     return q, k, v, pages, (torch.arange(KEYS, device=device) + 32) % 48
 
 
+def from_nvfp4(codes, scales):
+    table = torch.tensor(E2M1 + [-x for x in E2M1], dtype=torch.float64, device=codes.device)
+    values = table[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()]
+    return values * scales.double().repeat_interleave(16, -1)
+
+
 def by_slot(cache, slots):
     """From HND."""
     return cache.transpose(1, 2).flatten(0, 1)[slots]
@@ -71,9 +77,7 @@ def test_nvfp4(device, batch):
         k, v, slots, again, scales.clone(), 0.5, 0.25, "HND"
     )
     assert_same_bits(again, cache)
-    table = torch.tensor(E2M1 + [-x for x in E2M1], dtype=torch.float64, device=device)
-    codes = table[torch.stack([cache & 15, cache >> 4], -1).flatten(-2).long()]
-    both = (codes * scales.double().repeat_interleave(16, -1)).unbind(1)
+    both = from_nvfp4(cache, scales).unbind(1)
     values = [by_slot(x, slots) * scale for x, scale in zip(both, (0.5, 0.25), strict=True)]
     pairs, options = (cache.unbind(1), scales.unbind(1)), {"k_scale": 0.5, "v_scale": 0.25}
     decode = assert_each_reader_matches(batch, *pairs, values, {}, **options)
@@ -86,6 +90,24 @@ def test_nvfp4(device, batch):
     )
     with pytest.raises(NotImplementedError, match="trtllm-gen': kv_cache_sf is not supported"):
         swizzled.run(q[:1], cache, kv_cache_sf=scales)
+
+
+def test_nvfp4_for_mla(device, batch):
+    *_, pages, slots = batch
+    ckv, kpe = torch.randn(KEYS, 576, device=device).bfloat16().split([512, 64], 1)
+    codes, scales, rope = (
+        torch.zeros(3, 16, width, dtype=torch.uint8, device=device) for width in (256, 32, 64)
+    )
+    positions, scales, rope = torch.arange(KEYS, device=device), scales.view(FP8), rope.view(FP8)
+    requests = -(positions == 3).int()  # one token is padding
+    flashinfer.nvfp4_quantize_append_paged_mla_kv_cache(
+        ckv, kpe, requests, positions, codes, scales, rope, pages[1], pages[0], pages[2], 0.5, 0.25
+    )
+    latents, ropes = torch.zeros(48, 576, dtype=torch.float64, device=device).split([512, 64], 1)
+    kept = requests == 0
+    latents[slots[kept]], ropes[slots[kept]] = ckv[kept].double(), kpe[kept].double()
+    assert relative_error(from_nvfp4(codes, scales).flatten(0, 1) * 0.5, latents) < 0.12
+    assert_same_bits(rope.flatten(0, 1), (ropes * 4).float().to(FP8))
 
 
 def test_fp8_with_a_scale_for_each_token_and_head(device, batch):

@@ -46,6 +46,7 @@ from aiter_like.compat.flashinfer.page import (
     get_seq_lens,
     nvfp4_quantize_append_paged_kv_cache,
     nvfp4_quantize_append_paged_kv_cache_with_slot_mapping,
+    nvfp4_quantize_append_paged_mla_kv_cache,
 )
 from aiter_like.compat.flashinfer.prefill import (
     BatchPrefillWithPagedKVCacheWrapper,
@@ -132,6 +133,7 @@ __all__ = [
     "norm",
     "nvfp4_quantize_append_paged_kv_cache",
     "nvfp4_quantize_append_paged_kv_cache_with_slot_mapping",
+    "nvfp4_quantize_append_paged_mla_kv_cache",
     "page",
     "prefill",
     "rmsnorm",

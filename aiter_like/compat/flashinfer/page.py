@@ -1,8 +1,12 @@
 """`flashinfer.page`."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from aiter_like.compat._requests import entries
 from aiter_like.compat._unsupported import refuse_unless_default, refuse_unless_none
 from aiter_like.compat.flashinfer._attention import split_cache, token_major
 from aiter_like.ops.kv_cache import quantize_kv
@@ -11,6 +15,7 @@ from aiter_like.ops.kv_cache.paged import (
     append_paged_kv_cache,
     append_paged_mla_kv_cache,
     get_batch_indices_positions,
+    reshape_and_cache_flash,
 )
 from aiter_like.ops.kv_cache.quantize_kv import nvfp4_quantize_append_paged_kv_cache
 
@@ -22,6 +27,7 @@ __all__ = [
     "get_seq_lens",
     "nvfp4_quantize_append_paged_kv_cache",
     "nvfp4_quantize_append_paged_kv_cache_with_slot_mapping",
+    "nvfp4_quantize_append_paged_mla_kv_cache",
 ]
 
 
@@ -36,6 +42,39 @@ def nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
         append_key, append_value, slot_mapping, paged_kv_cache, kv_cache_sf, k_scale, v_scale,
         kv_layout,
     )  # fmt: skip
+
+
+def nvfp4_quantize_append_paged_mla_kv_cache(
+    append_ckv: Tensor, append_kpe: Tensor, batch_indices: Tensor, positions: Tensor,
+    ckv_cache: Tensor, ckv_sf_cache: Tensor, kpe_cache: Tensor, kv_indices: Tensor,
+    kv_indptr: Tensor, kv_last_page_len: Tensor | None, ckv_scale: float, kpe_scale: float,
+) -> None:  # fmt: skip
+    """The latent part in NVFP4 and the rope part in e4m3. Each goes as the keys and the values of
+    one head: its two halves."""
+
+    def halves(rows: Tensor) -> Any:
+        return rows.unsqueeze(-2).chunk(2, -1)
+
+    if not 0 < kpe_scale < math.inf:
+        raise ValueError(
+            "nvfp4_quantize_append_paged_mla_kv_cache: kpe_scale must be positive and finite, "
+            f"got {kpe_scale}"
+        )
+    first, second = halves(append_ckv)
+    nvfp4_quantize_append_paged_kv_cache(
+        first, second, batch_indices, positions, halves(ckv_cache), halves(ckv_sf_cache),
+        kv_indices, kv_indptr, None, ckv_scale, ckv_scale,
+    )  # fmt: skip
+    page_size, scale = kpe_cache.shape[1], append_kpe.new_full((1,), kpe_scale, dtype=torch.float32)
+    entry = entries(kv_indptr, batch_indices) + positions // page_size
+    slots = entries(kv_indices, entry) * page_size + positions % page_size
+    is_held = (
+        (batch_indices >= 0) & (positions >= 0) & (entry < entries(kv_indptr, batch_indices + 1))
+    )
+    (first, second), (first_cache, second_cache) = halves(append_kpe), halves(kpe_cache)
+    reshape_and_cache_flash(
+        first, second, first_cache, second_cache, slots.where(is_held, -1), "fp8", scale, scale
+    )
 
 
 def fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping(
