@@ -74,9 +74,10 @@ bool has_fp8_operands(const MLAParams& p) {
 // Whether the cache is laid out as the fused op's: with e8m0 scales, and a 16-bit rope part.
 bool has_fused_cache(const MLAParams& p) {
   const auto& [latent, rope] = p.sources[p.kCache];
-  if (!latent.scales || latent.scales.dtype == DType::kF32 || rope.is_quantized()) return false;
-  if (latent.is_fp4()) return latent.has_packed_scales;
-  return latent.group_size.divisor % 64 == 0 && !p.sources[p.kQueries].latent.is_fp4();
+  if (rope.is_quantized()) return false;
+  if (latent.is_fp4()) return latent.has_packed_scales();
+  return (latent.adjacent_scales == 4 || latent.adjacent_scales == 8) &&
+         !p.sources[p.kQueries].latent.is_fp4();
 }
 
 Features dense_features(const MLAParams& p) {

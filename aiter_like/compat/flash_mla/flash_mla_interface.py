@@ -188,7 +188,7 @@ def _prepared(
     _require_widths(op, q, value_dim)
     shape = *q.shape[:3], _VALUE_DIM
     if out is None:
-        out = new_output(q, None, shape[0] * shape[1], *shape[2:], False).view(shape)
+        out = new_output(q, None, shape[0] * shape[1], shape[2], _VALUE_DIM, False).view(shape)
     require_tensors(op, out=(out, 4))
     if out.shape != shape or not (out.is_contiguous() or shape[1] == 1):
         raise ValueError(

@@ -54,9 +54,9 @@ inline void add_group_scales(RowField& field, const TensorView& data, const Tens
   field.scales = {scale.data, {bytes(0), bytes(1), bytes(-1)}, scale.dtype};
   field.scale_skip = skip;
   field.group_size = FastDiv::by(field.width / groups);
-  field.has_packed_scales = field.width == kMLAMaxLatent && groups == 16 && !is_in_fours &&
-                            scale.item_bytes == 1 && scale.dtype != kE4M3 &&
-                            has_dense_rows(scale, 8);
+  if (field.width == kMLAMaxLatent && !is_in_fours && scale.item_bytes == 1 &&
+      scale.dtype != kE4M3 && has_dense_rows(scale, std::min<int>(groups, 8)))
+    field.adjacent_scales = groups;
 }
 
 inline RowField checked_field(const TensorView& data, const OptionalTensor& scale,

@@ -30,13 +30,14 @@ struct RowField {
   int width, row_bytes;
   int scale_skip;  // bytes to add to a scale's place for every four scales before it
   bool has_single_scale;
-  bool has_packed_scales;  // 16 adjacent e8m0 bytes for 512 columns, aligned to 8
+  int adjacent_scales;  // if all are adjacent e8m0 bytes for 512 columns, aligned to 8 or to all
 
   // The bits of a scale that are applied before rounding to 16 bits. If that is only the exponent
   // nothing is rounded, and the rest is deferred: it multiplies the fp32 products.
   uint32_t scale_mask = ~0u;
 
   AL_HOST_DEVICE bool defers_scale() const { return scale_mask != ~0u; }
+  AL_HOST_DEVICE bool has_packed_scales() const { return adjacent_scales == 16; }
   AL_HOST_DEVICE bool is_fp4() const { return data.dtype == DType::kE2M1x2; }
   AL_HOST_DEVICE bool is_quantized() const { return is_fp8(data.dtype) || is_fp4(); }
 };

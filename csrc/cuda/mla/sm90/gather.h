@@ -196,7 +196,7 @@ class HeldFp8 : QuantizedLanes {
   static AL_DEVICE bool suits(const RowField& field) {
     return field.data.dtype == kNativeE4M3 && field.scale_skip == 0 &&
            field.width >= (kSubtiles - 1) * SmemTileSw128::kColumns &&
-           (field.has_packed_scales || field.group_size.divisor % SmemTileSw128::kColumns == 0) &&
+           (field.has_packed_scales() || field.group_size.divisor % SmemTileSw128::kColumns == 0) &&
            uint64_t(field.scales.byte_stride[2]) <= sizeof kNoRow / kSubtiles;
   }
 
@@ -205,7 +205,7 @@ class HeldFp8 : QuantizedLanes {
     const auto of = [&](int subtile) {
       return uint32_t(scale_offset(field, min(subtile * SmemTileSw128::kColumns, field.width - 1)));
     };
-    return {of(2 * part()), of(2 * part() + !field.has_packed_scales)};
+    return {of(2 * part()), of(2 * part() + !field.has_packed_scales())};
   }
 
   AL_DEVICE void fetch(const RowField& field, const RowAddresses& rows,
@@ -216,7 +216,7 @@ class HeldFp8 : QuantizedLanes {
     // Into registers of their own, or the load that is skipped would wait for the other.
     AL_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const bool is_word = field.scales.dtype == DType::kF32 || field.has_packed_scales;
+      const bool is_word = field.scales.dtype == DType::kF32 || field.has_packed_scales();
       scale_words_[i] = is_word ? load_global<uint32_t>(scales + offsets[i]) : 0;
       scale_bytes_[i] = is_word ? 0 : load_global<uint8_t>(scales + offsets[i]);
     }
@@ -230,7 +230,7 @@ class HeldFp8 : QuantizedLanes {
   // Stores subtiles from `begin` up to `end`.
   AL_DEVICE void commit(const RowField& field, MLAStage& stage, int begin = 0,
                         int end = kSubtiles) const {
-    const uint32_t my_half = !field.has_packed_scales ? 0x3210 : part() < 2 ? 0x1044 : 0x3244;
+    const uint32_t my_half = !field.has_packed_scales() ? 0x3210 : part() < 2 ? 0x1044 : 0x3244;
     AL_UNROLL
     for (int i = 0; i < kSubtiles; ++i) {
       if (i < begin || i >= end || !has_subtile(field, i)) continue;
@@ -251,7 +251,7 @@ class HeldFp8 : QuantizedLanes {
     const uint32_t powers = pair << 7 | ((pair + 0x10001) >> 8 & 0x10001) |  // 255 is NaN
                             ((0x1000100 - pair) >> 2 & 0x400040);            // and 0 subnormal
     const float one = scale_value(field, scale_words_[i] | scale_bytes_[i]);
-    return field.has_packed_scales ? powers : bit_cast<uint32_t>(one);
+    return field.has_packed_scales() ? powers : bit_cast<uint32_t>(one);
   }
 
   Array<Packed<fp8, 16>, kSubtiles> fp8_;
@@ -266,7 +266,7 @@ class HeldFp4 : QuantizedLanes {
 
   static AL_DEVICE bool suits(const RowField& field) {
     return field.is_fp4() && field.width == kMLAMaxLatent &&
-           (field.has_packed_scales || field.group_size.divisor == kFp8PerLoad) &&
+           (field.has_packed_scales() || field.group_size.divisor == kFp8PerLoad) &&
            uint64_t(field.scales.byte_stride[2]) <= 8 && uint32_t(field.scale_skip + 32) <= 32;
   }
 

@@ -30,7 +30,7 @@ struct Sm90MlaQuantized {
   static constexpr int kMinBlocks = kRows == 16 && !kHasGroups ? 2 : 1;
   static constexpr int kRegisters = kMinBlocks == 2 ? 80 : 168;  // at launch
   static constexpr int kConsumerRegisters = kMinBlocks == 2 ? 104
-                                            : kRows < 64    ? 168
+                                            : kRows == 16   ? 168
                                             : kHasGroups    ? 232
                                                             : 240;
   static constexpr int kProducerRegisters = 3 * kRegisters - 2 * kConsumerRegisters;
@@ -67,7 +67,7 @@ struct Sm90MlaQuantized {
         if (index < 0) continue;
         const Span span;
         if (is_mine) {
-          softmax.step(p, index, scores, shared, stage);
+          softmax.step(p, index, scores, scorer.factor(), shared, stage);
           arrive(metadata.has_probs);
         }
         metadata.has_probs.wait(next.parity ^ (next.stage == 0));
@@ -81,9 +81,10 @@ struct Sm90MlaQuantized {
         span.end(p.profiler, Profiler::kCompute, threadIdx.x == 0);
         if (is_last) break;
       }
+      const CtaTile done = MlaTiles<Policy>::read(p, item);
       softmax.finish(shared);
       sync_consumers();
-      output.finish(p, item, shared);
+      output.finish(p, done, shared, scorer.value_scale());
       MlaTiles<Policy>::template fold<kConsumerThreads>(p, item, [] { sync_consumers(); });
     });
   }

@@ -28,13 +28,15 @@ struct QuantizedCacheMaps {
   // A warp's keys, from `first` on.
   template <class Stage>
   AL_DEVICE void copy(RowIndex first, uint32_t to, uint32_t barrier) const {
-    AL_UNROLL
-    for (int i = 0; i <= Stage::kLatentSubtiles; ++i, to += SmemTileSw128::kBytes) {
-      const ptx::TensorMap& map = i < Stage::kLatentSubtiles ? latent : rope;
-      const int column = i % Stage::kLatentSubtiles * SmemTileSw128::kColumns;
-      is_read_once ? ptx::tma_load_once(to, map, barrier, column, first.inner, first.outer)
-                   : ptx::tma_load(to, map, barrier, column, first.inner, first.outer);
-    }
+    const auto copy_with = [&](auto load) {
+      AL_UNROLL
+      for (int i = 0; i <= Stage::kLatentSubtiles; ++i) {
+        load(to + i * SmemTileSw128::kBytes, i < Stage::kLatentSubtiles ? latent : rope, barrier,
+             i % Stage::kLatentSubtiles * SmemTileSw128::kColumns, first.inner, first.outer);
+      }
+    };
+    is_read_once ? copy_with([](const auto&... box) { ptx::tma_load_once(box...); })
+                 : copy_with([](const auto&... box) { ptx::tma_load(box...); });
   }
 };
 
@@ -44,19 +46,18 @@ class HeldScales {
  public:
   using Scales = GroupScales<kIsFp4>;
 
-  AL_DEVICE HeldScales(const RowField& field, RowIndex row) {
-    if (!row) return;
-    const char* const of_row = field.scales.at(row.outer, row.inner, 0);
-    if constexpr (kIsFp4) {
-      words_ = load<kCount>(reinterpret_cast<const uint8_t*>(of_row) + first());
-    } else {
-      AL_UNROLL
-      for (int i = 0; i < kCount; ++i)
-        words_.word[i] = uint8_t(of_row[scale_offset(field, (first() + i) * Scales::kColumns)]);
-    }
+  // With groups of 128, both lanes load all four, and each counts twice.
+  AL_DEVICE void fetch(const char* of_row, bool exists, bool has_large_groups) {
+    const auto* const mine = reinterpret_cast<const uint8_t*>(of_row) + first() * !has_large_groups;
+    bytes_ = exists ? load<kCount>(static_cast<const uint8_t*>(ptx::in_global_memory(mine)))
+                    : Packed<uint8_t, kCount>{};
   }
 
-  AL_DEVICE void store_to(Scales& to, int key) const {
+  AL_DEVICE void store_to(Scales& to, int key, bool has_large_groups) const {
+    const uint32_t order = kIsFp4 || !has_large_groups ? 0x3210 : first() ? 0x3322 : 0x1100;
+    const auto byte = [&](int i) -> int {
+      return ptx::permute(bytes_.word[i / 4], 0, 0x4440 | (order >> i % 4 * 4 & 3));
+    };
     constexpr int kLeastTop = 64;  // keeps a row's sum, which is divided by units, finite
     int top = kLeastTop;
     AL_UNROLL
@@ -81,67 +82,74 @@ class HeldScales {
 
   static AL_DEVICE int first() { return lane_id() / 16 * kCount; }
 
-  AL_DEVICE int byte(int i) const {
-    return kIsFp4 ? words_.word[i / 4] >> i % 4 * 8 & 0xFF : words_.word[i];
-  }
-
-  Packed<std::conditional_t<kIsFp4, uint8_t, uint32_t>, kCount> words_{};
+  Packed<uint8_t, kCount> bytes_{};
 };
 
-// Draws half of a row into L2. Its neighbour, in a pair of lanes or of half warps, has the rest.
-AL_DEVICE void prefetch_row(const RowSource& source, RowIndex row, int half) {
-  const int bytes = source.latent.row_bytes / 2;
-  const char* const mine = source.latent.data.at(row.outer, row.inner) + half * bytes;
+// The producer reaches an item some tiles before the consumers, which load its queries.
+AL_DEVICE void prefetch_queries(const MLAParams& p, const CtaTile& tile) {
+  const RowIndex row = query_index(p, tile, threadIdx.x % kWarpgroup / 2);
+  if (!row) return;
+  const auto& [latent, rope] = p.sources[p.kQueries];
+  const int half = latent.row_bytes / 2;
+  const char* const mine = latent.data.at(row.outer, row.inner) + threadIdx.x % 2 * half;
   AL_NO_UNROLL
-  for (int at = 0; at < bytes; at += 128) ptx::prefetch_to_l2(mine + at);
-  ptx::prefetch_to_l2(source.rope.data.at(row.outer, row.inner));
+  for (int at = 0; at < half; at += 128) ptx::prefetch_to_l2(mine + at);
+  ptx::prefetch_to_l2(rope.data.at(row.outer, row.inner));
 }
 
+// Every instruction here takes a cycle from the products. So a warp finds its keys of 32 tiles at
+// once, a tile to a lane.
 template <class Policy>
 AL_DEVICE void produce_quantized(const MLAParams& p, const QuantizedCacheMaps& maps,
                                  QuantizedShared<Policy>& shared) {
   using Shared = QuantizedShared<Policy>;
   using Stage = typename Shared::Stage;
-  const RowSource& cache = p.sources[p.kCache];
-  const int warp = uniform(wave_id() % 4);
-  const int my_key = warp * kWarpKeys + lane_id() % kWarpKeys;
+  const RowField& latent = p.sources[p.kCache].latent;
+  const bool has_large_groups = !Shared::kIsFp4 && latent.group_size.divisor > 64;
+  const int warp = uniform(wave_id() % 4), my_key = lane_id() % kWarpKeys;
   PipelineState<Shared::kStages> state{.parity = 1};  // a lap early, which finds every stage free
   MlaTiles<Policy>::for_each(p, [&](const CtaTile& tile, int) {
     const typename Policy::Keys keys(p, tile, tile.key_end);
-    int key = tile.key_begin + my_key;
+    int key = tile.key_begin + lane_id() * kTileKeys + warp * kWarpKeys;
     PendingIndex entry = keys.look_up(p, key);
-    if (Shared::kRows > 16) {  // the consumers, which load them, are some tiles behind
-      if (const RowIndex query = query_index(p, tile, threadIdx.x % kWarpgroup / 2))
-        prefetch_row(p.sources[p.kQueries], query, threadIdx.x % 2);
-    }
-    RowIndex row = keys.place(p, key, entry);
-    entry = keys.look_up(p, key += kTileKeys);
+    if (Shared::kRows > 16) prefetch_queries(p, tile);
     AL_NO_UNROLL
-    for (int left = key_tiles(tile); left-- > 0; state.advance()) {
-      const HeldScales<Shared::kIsFp4> scales(cache.latent, Shared::kHasGroups ? row : RowIndex{});
-      const uint16_t valid = ballot(bool(row));
-      const RowIndex first{uniform(row.outer), uniform(row.inner)};
-      auto& metadata = shared.metadata[state.stage];
-      metadata.empty.wait(state.parity);
-      const Span span;
-      if (ptx::elect_one()) {
-        metadata.valid_of_warp[warp] = valid;
-        ptx::mbarrier_arrive_expecting(metadata.full.address(), first ? sizeof(Stage) / 4 : 0);
-        const uint32_t to =
-            shared.stages[state.stage].address() + warp * kWarpKeys * SmemTileSw128::kRowBytes;
-        if (first) maps.copy<Stage>(first, to, metadata.full.address());
+    for (int left = key_tiles(tile); left > 0; left -= kWaveSize) {
+      const RowIndex found = keys.place(p, key, entry);
+      const uint32_t masks = found ? (1 << min(tile.key_end - key, kWarpKeys)) - 1 : 0;
+      const char* const scales = latent.scales.at(max(found.outer, 0), found.inner, 0);
+      entry = keys.look_up(p, key += kWaveSize * kTileKeys);
+      HeldScales<Shared::kIsFp4> ahead;
+      const auto fetch_scales = [&](int i) {
+        const uint32_t valid = shuffle(masks, i);
+        if constexpr (Shared::kHasGroups) {
+          ahead.fetch(shuffle(scales, i) + uint32_t(my_key) * latent.scales.byte_stride[1],
+                      valid >> my_key & 1, has_large_groups);
+        }
+        return valid;
+      };
+      uint32_t valid = fetch_scales(0);
+      AL_NO_UNROLL
+      for (int i = 0; i < min(left, kWaveSize); state.advance()) {
+        const RowIndex first = shuffle(found, i);
+        auto& metadata = shared.metadata[state.stage];
+        metadata.empty.wait(state.parity);
+        const Span span;
+        if (ptx::elect_one()) {
+          metadata.valid_of_warp[warp] = valid;
+          ptx::mbarrier_arrive_expecting(metadata.full.address(), first ? sizeof(Stage) / 4 : 0);
+          const uint32_t to =
+              shared.stages[state.stage].address() + warp * kWarpKeys * SmemTileSw128::kRowBytes;
+          if (first) maps.copy<Stage>(first, to, metadata.full.address());
+        }
+        const auto now = ahead;
+        if (++i < kWaveSize) valid = fetch_scales(i);
+        if constexpr (Shared::kHasGroups) {
+          now.store_to(shared.scales[state.stage], warp * kWarpKeys + my_key, has_large_groups);
+          arrive(metadata.full);
+        }
+        span.end(p.profiler, Profiler::kLoad, threadIdx.x % kWarpgroup == 0);
       }
-      row = keys.place(p, key, entry);
-      if (Shared::kHasGroups && row) {
-        ptx::prefetch_to_l2(cache.latent.scales.at(row.outer, row.inner, 0));
-        if (Shared::kStages == 3) prefetch_row(cache, row, lane_id() / kWarpKeys);
-      }
-      if constexpr (Shared::kHasGroups) {
-        scales.store_to(shared.scales[state.stage], my_key);
-        arrive(metadata.full);
-      }
-      entry = keys.look_up(p, key += kTileKeys);
-      span.end(p.profiler, Profiler::kLoad, threadIdx.x % kWarpgroup == 0);
     }
   });
 }

@@ -1,42 +1,48 @@
 // S^T = K Q^T for a quantised cache. There is a class for each kind of scale. With it both consumer
-// warpgroups load an item's queries, and then each gets its tiles' scores, as base-2 logarithms.
+// warpgroups load an item's queries, and then each gets its tiles' scores.
 #pragma once
 
 #include "mla/sm90/quantized/shared.h"
 
 namespace aiter_like {
 
-// A tile's P is 2^score times `weights`, for each of a lane's two keys.
+// P is 2^(score * factor). A row's sum is of P times `weights`, for each of a lane's two keys.
 template <int kLaneRows>
 struct TileScores {
   Array<Floats<kLaneRows>, 2> of_key;
   Floats<2> weights{1, 1};
 };
 
-// Calls `use(row, part)`, with eight neighbouring lanes on each of kRows rows.
+// Eight neighbouring lanes load a row of the queries.
 template <int kRows>
-AL_DEVICE void for_query_parts(auto use) {
-  if (uniform(threadIdx.x / 8) >= kRows) return;
-  AL_NO_UNROLL
-  for (int skipped = 0; skipped < kRows; skipped += kConsumerThreads / 8)
-    use(skipped + threadIdx.x / 8, lane_id() % 8);
-}
+struct QueryLanes {
+  static constexpr int kRowsPerPass = kConsumerThreads / 8, kPasses = ceil_div(kRows, kRowsPerPass);
+
+  static AL_DEVICE int row(int pass) { return pass * kRowsPerPass + threadIdx.x / 8; }
+  static AL_DEVICE int part() { return threadIdx.x % 8; }
+  static AL_DEVICE bool is_idle() { return kRows < kRowsPerPass && uniform(row(0)) >= kRows; }
+};
 
 // Queries and keys are multiplied as they are. The rope part has its own scale and its own sums.
 template <class Policy>
 class SingleScaleScores {
  public:
   using Shared = QuantizedShared<Policy>;
+  using Lanes = QueryLanes<Shared::kRows>;
 
-  explicit AL_DEVICE SingleScaleScores(const MLAParams& p) {
-    const float factor = p.sm_scale * kLog2E * single_scale(p.sources[p.kQueries].latent);
-    latent_factor_ = factor * single_scale(p.sources[p.kCache].latent);
-    rope_factor_ = factor * single_scale(p.sources[p.kCache].rope);
+  explicit AL_DEVICE SingleScaleScores(const MLAParams& p) : scales_(ProductScales::whole(p)) {
+    scales_.score = fmaxf(scales_.score * p.sm_scale * kLog2E, 0x1p-140f);  // -inf * 0 is NaN
   }
 
+  AL_DEVICE float factor() const { return scales_.score; }
+  AL_DEVICE float value_scale() const { return scales_.value; }
+
   static AL_DEVICE void load_queries(const MLAParams& p, const CtaTile& tile, Shared& shared) {
+    if (Lanes::is_idle()) return;
     const RowSource& from = p.sources[p.kQueries];
-    for_query_parts<Shared::kRows>([&](int row, int part) {
+    AL_UNROLL
+    for (int pass = 0; pass < Lanes::kPasses; ++pass) {
+      const int row = Lanes::row(pass), part = Lanes::part();
       const RowIndex at = query_index(p, tile, row);
       const auto copy = [&](int subtile, const RowField& field, int column) {
         ptx::copy_16_async(
@@ -47,7 +53,7 @@ class SingleScaleScores {
       for (int i = 0; i < Shared::kRopeSubtile; ++i)
         copy(i, from.latent, i * SmemTileSw128::kRowBytes);
       if (part < kMLAMaxRope / 16) copy(Shared::kRopeSubtile, from.rope, 0);
-    });
+    }
     ptx::commit_copies();
     ptx::wait_for_copies<0>();
   }
@@ -67,13 +73,12 @@ class SingleScaleScores {
     ptx::pin(latent), ptx::pin(rope);
     TileScores<Shared::kLaneRows> scores;
     AL_UNROLL
-    for (int k = 0; k < 2; ++k)
-      scores.of_key[k] = latent[k] * latent_factor_ + rope[k] * rope_factor_;
+    for (int k = 0; k < 2; ++k) scores.of_key[k] = latent[k] + rope[k] * scales_.rope;
     return scores;
   }
 
  private:
-  float latent_factor_, rope_factor_;
+  ProductScales scales_;
 };
 
 // The keys are widened to fp16 in registers, and are then in units of their own (GroupScales). So
@@ -83,25 +88,39 @@ class GroupScaleScores {
  public:
   using X = typename Policy::Element;
   using Shared = QuantizedShared<Policy>;
+  using Lanes = QueryLanes<Shared::kRows>;
   static constexpr bool kIsFp4 = Shared::kIsFp4;
 
   explicit AL_DEVICE GroupScaleScores(const MLAParams& p)
-      : factor_(p.sm_scale * kLog2E * deferred_scale(p.sources[p.kQueries].rope)) {}
+      : latent_factor_(deferred_scale(p.sources[p.kQueries].latent) *
+                       fast_reciprocal(deferred_scale(p.sources[p.kQueries].rope))) {}
+
+  static AL_DEVICE float factor() { return 1; }
+  static AL_DEVICE float value_scale() { return 1; }
 
   // A lane takes runs of 16 columns, and stores them in the order in which ldmatrix deals out those
   // of the keys.
   static AL_DEVICE void load_queries(const MLAParams& p, const CtaTile& tile, Shared& shared) {
+    if (Lanes::is_idle()) return;
     const RowSource& from = p.sources[p.kQueries];
-    const float deferred = deferred_scale(from.latent) * fast_reciprocal(deferred_scale(from.rope));
-    for_query_parts<Shared::kRows>([&](int row, int part) {
-      QueryPart mine{};
-      if (const RowIndex at = query_index(p, tile, row)) mine.read(from, at, part);
+    const int part = Lanes::part();
+    Array<QueryPart, Lanes::kPasses> parts{};
+    AL_UNROLL
+    for (int pass = 0; pass < Lanes::kPasses; ++pass) {
+      if (const RowIndex at = query_index(p, tile, Lanes::row(pass)))
+        parts[pass].read(from, at, part);
+    }
+    const float factor = p.sm_scale * kLog2E * deferred_scale(from.rope);
+    AL_NO_UNROLL
+    for (int pass = 0; pass < Lanes::kPasses; ++pass, parts[0] = parts[Lanes::kPasses - 1]) {
+      const int row = Lanes::row(pass);
       const auto chunk = [&](int subtile, int i) {
         return reinterpret_cast<X*>(shared.queries[subtile] + SmemTileSw128::offset(row, i));
       };
-      store(chunk(Shared::kRopeSubtile, part), mine.rope);
+      QueryPart& mine = parts[0];
       const float undo = mine.to_fp16();
-      if (part == 0) shared.query_factors[row] = undo * deferred;
+      if (part == 0) shared.row_factors[row] = undo * factor;
+      store(chunk(Shared::kRopeSubtile, part), mine.rope);
       AL_UNROLL
       for (int run = 0; run < kRuns; ++run) {
         const int subtile = run * 2 + part / 4;
@@ -119,7 +138,7 @@ class GroupScaleScores {
           }
         }
       }
-    });
+    }
   }
 
   AL_DEVICE auto of_stage(const Shared& shared, int stage) const {
@@ -127,9 +146,8 @@ class GroupScaleScores {
     const uint32_t keys = shared.stages[stage].address();
     const int key = TransposedScores::lane_key();
     Array<Packed<fp16, 8>, 2> factors;
-    TileScores<Shared::kLaneRows> scores;
     ptx::Accumulator<Shared::kRows> sums;
-    multiply_widened<Shared::Stage::kLatentSubtiles * 4, 1 + kIsFp4>(
+    multiply_widened<Shared::Stage::kLatentSubtiles * 4, 1 + kIsFp4, Shared::kGroup>(
         [&](int i) {
           return ptx::ldmatrix(keys + i / 4 * SmemTileSw128::kBytes +
                                SmemTileSw128::ldmatrix_offset(i % 4));
@@ -156,11 +174,10 @@ class GroupScaleScores {
           ptx::wgmma(fp16{}, sums, operand, shared.query_step(2 * part + step), part + step > 0);
         });
     const Array<typename Shared::Scales::Unit, 2> units{scales.units[key], scales.units[key + 8]};
-    const auto row_factors = shared.query_factors.of_my_rows();
     ptx::wgmma_wait<0>();
     ptx::pin(sums);
     AL_UNROLL
-    for (int k = 0; k < 2; ++k) sums[k] = sums[k] * row_factors * units[k].value;
+    for (int k = 0; k < 2; ++k) sums[k] = sums[k] * (units[k].value * latent_factor_);
     ptx::pin(sums);
     ptx::wgmma_begin();
     AL_UNROLL
@@ -169,14 +186,16 @@ class GroupScaleScores {
                  shared.query_step(4 * Shared::kRopeSubtile + i));
     }
     ptx::wgmma_commit();
+    const auto row_factors = shared.row_factors.of_my_rows();
     ptx::wgmma_wait<0>();
     ptx::pin(sums);
+    TileScores<Shared::kLaneRows> scores;
     AL_UNROLL
     for (int k = 0; k < 2; ++k) {
       scores.weights[k] = fast_reciprocal(units[k].value);
       AL_UNROLL
       for (int i = 0; i < Shared::kLaneRows; ++i)
-        scores.of_key[k][i] = fmaf(sums[k][i], factor_, units[k].log2);
+        scores.of_key[k][i] = fmaf(sums[k][i], row_factors[i], units[k].log2);
     }
     return scores;
   }
@@ -219,24 +238,25 @@ class GroupScaleScores {
       });
     }
 
-    // Leaves fp16 in `latent`, and returns the factor that restores its values.
+    // Moves the row into fp16's range, and returns the factor that restores its values. `latent` is
+    // then fp16. `rope` moves with it, but has the range of bf16.
     AL_DEVICE float to_fp16() {
       if constexpr (std::is_same_v<X, fp16>) return 1;
-      uint32_t top = 0;  // without signs. As floats, the values would all stay in registers
-      AL_UNROLL
-      for (int i = 0; i < kRuns * 8; ++i)
-        top = max(top, max(latent[i / 8].word[i % 8] << 1, latent[i / 8].word[i % 8] << 17));
       Fp16Range range;
-      range.see(max(top, shuffle_xor<4>(top)) >> 17);
+      range.top = fmaxf(range.top, max_abs(widen(rope)) * 0x1p-60f);
+      AL_UNROLL
+      for (int i = 0; i < kRuns * 8; ++i) range.see(latent[i / 8].word[i % 8]);
+      range.top = fmaxf(range.top, shuffle_xor<4>(range.top));
       const float undo = range.settle();
       AL_UNROLL
       for (int i = 0; i < kRuns * 8; ++i)
         latent[i / 8].word[i % 8] = range.convert(latent[i / 8].word[i % 8]);
+      rope = narrow<X>(widen(rope) * range.factor);
       return undo;
     }
   };
 
-  float factor_;
+  float latent_factor_;  // relative to the rope part
 };
 
 }  // namespace aiter_like

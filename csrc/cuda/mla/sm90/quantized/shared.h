@@ -51,6 +51,7 @@ struct QuantizedShared {
 
   static constexpr int kRows = tile_rows(Policy::kFeatures), kLaneRows = kRows / 4;
   static constexpr int kRopeSubtile = kMLAMaxLatent / SmemTileSw128::kRowBytes << kHasGroups;
+  static constexpr int kGroup = kRows == 64 ? 1 : 2;  // for `multiply_widened`, as registers allow
   static constexpr int kStages = kIsFp4 ? 5 : kHasGroups && kRows == 64 ? 3 : 4;
 
   // A value for each row, with four of a lane's rows side by side.
@@ -86,7 +87,8 @@ struct QuantizedShared {
   Metadata metadata[kStages];
   alignas(16) float tops[kRows][4];      // from each warp of a softmax
   alignas(16) float row_sums[kRows][8];  // from each consumer warp, at the end of an item
-  RowValues row_max, query_factors;
+  RowValues row_max;
+  RowValues row_factors;  // which make scores base-2 logarithms
   Scales scales[kHasGroups ? kStages : 1];
 
   // The `step`-th 32 bytes of the queries' rows, as a right operand.
@@ -115,29 +117,29 @@ AL_DEVICE Array<uint32_t, 4> shift_e2m1_into_fp16(uint32_t codes) {
 
 // A product whose left operand is quantised in shared memory, and is widened in registers while
 // earlier steps are multiplied. Each of the kLoads calls of `load(i)` gives kParts parts of two
-// steps. `widen(part, quantized)` turns one into operands for `multiply(part, step, operand)`. Up
-// to four steps run at a time, and may still be running when this returns.
-template <int kLoads, int kParts, int kAhead = 2, int kGroup = 1>
+// steps. `widen(part, quantized)` turns one into operands for `multiply(part, step, operand)`. Two
+// groups of kGroup parts run at a time, and may still be running when this returns.
+template <int kLoads, int kParts, int kGroup>
 AL_DEVICE void multiply_widened(auto load, auto widen, auto multiply) {
+  constexpr int kAhead = 2;
   Array<Operand, kLoads> quantized;
   AL_UNROLL
   for (int i = 0; i < kAhead; ++i) quantized[i] = load(i);
   AL_UNROLL
-  for (int part = 0; part < kLoads * kParts; ++part) {
-    const int i = part / kParts;
-    Array<Operand, 2> operands = widen(part, quantized[i]);
-    if (kGroup == 2) ptx::pin(operands[0]), ptx::pin(operands[1]);
-    if ((part + 1) % kParts == 0 && i + kAhead < kLoads) quantized[i + kAhead] = load(i + kAhead);
+  for (int first = 0; first < kLoads * kParts; first += kGroup) {
+    if (first >= 2 * kGroup) ptx::wgmma_wait<1>();
+    Array<Array<Operand, 2>, kGroup> operands;
     AL_UNROLL
-    for (int first = 0; first < 2; first += kGroup) {
-      if (kGroup == 1) ptx::pin(operands[first]);
-      ptx::wgmma_begin();
-      AL_UNROLL
-      for (int step = first; step < first + kGroup; ++step) multiply(part, step, operands[step]);
-      ptx::wgmma_commit();
-      if (part > 0 && (kGroup == 1 || part + 1 < kLoads * kParts))
-        ptx::wgmma_wait<4 / kGroup - 1>();
+    for (int j = 0; j < kGroup; ++j) {
+      const int part = first + j, i = part / kParts;
+      operands[j] = widen(part, quantized[i]);
+      ptx::pin(operands[j][0]), ptx::pin(operands[j][1]);
+      if ((part + 1) % kParts == 0 && i + kAhead < kLoads) quantized[i + kAhead] = load(i + kAhead);
     }
+    ptx::wgmma_begin();
+    AL_UNROLL
+    for (int j = 0; j < 2 * kGroup; ++j) multiply(first + j / 2, j % 2, operands[j / 2][j % 2]);
+    ptx::wgmma_commit();
   }
 }
 

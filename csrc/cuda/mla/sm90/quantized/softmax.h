@@ -20,8 +20,8 @@ class QuantizedSoftmax {
       : cursor_(p, tile), first_head_(uniform(tile.query(p, 0).head)) {}
 
   // Turns the scores of the item's `index`-th tile into P, and leaves that in its stage.
-  AL_DEVICE void step(const MLAParams& p, int index, TileScores<kLaneRows>& scores, Shared& shared,
-                      int stage) {
+  AL_DEVICE void step(const MLAParams& p, int index, TileScores<kLaneRows>& scores, float factor,
+                      Shared& shared, int stage) {
     Metadata& metadata = shared.metadata[stage];
     const uint64_t valid = metadata.valid;
     const int unmasked = cursor_.unmasked - index * kTileKeys;
@@ -37,9 +37,12 @@ class QuantizedSoftmax {
     }
 
     // Either way the warps meet, so all have read the rope part before P takes its place.
-    const bool moves = index == 0 || must_rescale(scores, row_max);
+    Floats<kLaneRows> tops;
+    AL_UNROLL
+    for (int r = 0; r < kLaneRows; ++r) tops[r] = fmaxf(scores.of_key[0][r], scores.of_key[1][r]);
+    const bool moves = index == 0 || would_overflow(tops, factor, row_max);
     if (moves) [[unlikely]] {
-      update_max(scores, index == 0, shared, metadata);
+      update_max(tops, factor, index == 0, shared, metadata);
       rescale(metadata.rescale.of_my_rows());
       row_max = shared.row_max.of_my_rows();
     }
@@ -47,7 +50,7 @@ class QuantizedSoftmax {
     AL_UNROLL
     for (int i = 0; i < 2 * kLaneRows; ++i) {
       const int k = i % 2, r = i / 2;
-      probs[k][r] = fast_exp2(scores.of_key[k][r] - row_max[r]);
+      probs[k][r] = fast_exp2(exponent(scores.of_key[k][r], factor, row_max[r]));
       row_sums_[r] = fmaf(probs[k][r], scores.weights[k], row_sums_[r]);
     }
     store_transposed<fp16>(probs, shared.stages[stage].rope.bytes);
@@ -74,30 +77,35 @@ class QuantizedSoftmax {
     return blind_rows >= kRows ? 0 : ~uint64_t{0} << max(int(blind_rows), 0);
   }
 
-  static AL_DEVICE bool must_rescale(const TileScores<kLaneRows>& scores,
-                                     const Floats<kLaneRows>& row_max) {
-    Floats<4> tops = filled<4>(-kInfinity);  // four short chains
+  static AL_DEVICE float exponent(float score, float factor, float origin) {
+    return Shared::kHasGroups ? score - origin : fmaf(score, factor, -origin);
+  }
+
+  // In any lane. As integers, the maximum of three takes one instruction.
+  static AL_DEVICE bool would_overflow(const Floats<kLaneRows>& tops, float factor,
+                                       const Floats<kLaneRows>& row_max) {
+    int most = 0;
     AL_UNROLL
-    for (int i = 0; i < 2 * kLaneRows; ++i)
-      tops[i % 4] = fmaxf(tops[i % 4], scores.of_key[i % 2][i / 2] - row_max[i / 2]);
-    const bool mine = largest(tops) > kLift + kHeadroom;
+    for (int r = 0; r < kLaneRows; ++r)
+      most = max(most, bit_cast<int>(exponent(tops[r], factor, row_max[r])));
+    const bool mine = most > bit_cast<int>(float{kLift + kHeadroom});
     return ballot(ptx::sync_named_any(my_warpgroups_barrier(), kWarpgroup, mine));
   }
 
   // A row's maximum moves only for its own sake, so its bits do not depend on the other rows.
-  static AL_DEVICE void update_max(const TileScores<kLaneRows>& scores, bool is_first,
+  static AL_DEVICE void update_max(const Floats<kLaneRows>& tops, float factor, bool is_first,
                                    Shared& shared, Metadata& metadata) {
     AL_UNROLL
     for (int i = 0; i < kLaneRows; ++i) {
-      const float top =
-          TransposedScores::row_reduce(fmaxf(scores.of_key[0][i], scores.of_key[1][i]), Max{});
+      const float top = TransposedScores::row_reduce(tops[i], Max{});
       if (lane_id() < 4) shared.tops[transposed_row(i)][wave_id() % 4] = top;
     }
     ptx::sync_named(my_warpgroups_barrier(), kWarpgroup);
     if (const int row = threadIdx.x % kWarpgroup; row < kRows) {
       const float before = is_first ? -__FLT_MAX__ : shared.row_max[row];
       const float top = largest(widen(load<4>(shared.tops[row])));
-      const float after = top - before > kLift + kHeadroom ? top - kLift : before;
+      const bool moves = exponent(top, factor, before) > kLift + kHeadroom;
+      const float after = moves ? exponent(top, factor, kLift) : before;
       shared.row_max[row] = after, metadata.rescale[row] = fast_exp2(before - after);
     }
     ptx::sync_named(my_warpgroups_barrier(), kWarpgroup);

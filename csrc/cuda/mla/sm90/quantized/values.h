@@ -35,7 +35,7 @@ class QuantizedValues {
     };
     Packed<fp16, 8> factors;
     pin();
-    multiply_widened<2 * kChunks, 1 + kIsFp4>(
+    multiply_widened<2 * kChunks, 1 + kIsFp4, Shared::kGroup>(
         [&](int i) {
           return ptx::ldmatrix_transposed((values ^ i % kChunks * 16) +
                                           i / kChunks * 32 * SmemTileSw128::kRowBytes);
@@ -74,9 +74,8 @@ class QuantizedValues {
   }
 
   // Stores the output and lse.
-  AL_DEVICE void finish(const MLAParams& p, int item, Shared& shared) const {
-    const CtaTile tile = MlaTiles<Policy>::read(p, item);
-    const float value_scale = Shared::kHasGroups ? 1 : single_scale(p.sources[p.kCache].latent);
+  AL_DEVICE void finish(const MLAParams& p, const CtaTile& tile, Shared& shared,
+                        float value_scale) const {
     Array<CtaTile::RowResult, ceil_div(kRows, kWaveSize)> results;
     AL_UNROLL
     for (int first = 0; first < kRows; first += kWaveSize) {
@@ -86,20 +85,29 @@ class QuantizedValues {
       results[first / kWaveSize] = tile.finish_row(p, row, whole.finish(kLn2, value_scale),
                                                    threadIdx.x < min(kRows, kWaveSize));
     }
-    const bool is_bf16 = Shared::kHasGroups ? p.output.out.dtype == DType::kBF16
-                                            : std::is_same_v<typename Policy::Element, bf16>;
-    AL_UNROLL
-    for (int r = 0; r < kLaneRows; ++r) {
-      const int lane = transposed_row(r) % kWaveSize;
-      auto* const row = static_cast<uint32_t*>(shuffle(results[r / 8].destination, lane));
-      const float factor = shuffle(results[r / 8].factor, lane);
+    const auto store_as = [&]<class T>(T) {
+      const int mine = wave_id() * 32 + (lane_id() / 4 << kIsFp4);
       AL_UNROLL
-      for (int i = 0; i < kPieces; ++i) {
-        const float low = sums_[i][0][r] * factor, high = sums_[i][1][r] * factor;
-        const uint32_t pair = is_bf16 ? pack_pair(bf16{}, low, high) : pack_pair(fp16{}, low, high);
-        const int at = kIsFp4 ? i / 2 * 16 + lane_id() / 4 * 2 + i % 2 : i * 8 + lane_id() / 4;
-        if (row) row[wave_id() * 32 + at] = pair;
+      for (int r = 0; r < kLaneRows; ++r) {
+        const int lane = transposed_row(r) % kWaveSize;
+        void* const row = shuffle(results[r / 8].destination, lane);
+        const float factor = shuffle(results[r / 8].factor, lane);
+        Floats<2 * kPieces> values;
+        AL_UNROLL
+        for (int i = 0; i < 2 * kPieces; ++i) values[i] = sums_[i / 2][i % 2][r] * factor;
+        constexpr int kRun = 2 << kIsFp4;
+        const auto runs = bit_cast<Array<Packed<T, kRun>, kChunks>>(narrow<T>(values));
+        T* const to = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(row) + 4 * mine);
+        AL_UNROLL
+        for (int i = 0; i < kChunks; ++i) {
+          if (row) store(to + i * 8 * kRun, runs[i]);
+        }
       }
+    };
+    if constexpr (Shared::kHasGroups) {  // only then may the output have another type
+      p.output.out.dtype == DType::kBF16 ? store_as(bf16{}) : store_as(fp16{});
+    } else {
+      store_as(typename Policy::Element{});
     }
   }
 

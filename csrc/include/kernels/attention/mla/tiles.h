@@ -84,7 +84,7 @@ class MlaTiles {
   // A thread has the same columns of every few rows, and loads several before it uses any.
   template <int kThreads>
   static AL_DEVICE void fold_staged(const auto& p, const CtaTile& segment, int count) {
-    constexpr int kStep = kThreads / kRowRuns, kAtOnce = 4;
+    constexpr int kStep = kThreads / kRowRuns, kAtOnce = 2;
     const AttentionOutput& o = p.output;
     State& state = reinterpret_cast<State*>(o.fold_state)[blockIdx.x];
     const bool is_bf16 = o.partial_dtype == DType::kBF16;
