@@ -193,9 +193,9 @@ def plan_attention(
         work_tiles = 2 * num_kv_heads * (batch + 2) + num_tokens * num_heads // 64
         if schedule is None:
             schedule = _new_schedule(kv_lens, work_tiles, 3 * _BLOCKS_PER_COMPUTE_UNIT)
-        flags = (False, causal) if isinstance(causal, Tensor) else (causal, None)
+        all_causal, flags = (False, causal) if isinstance(causal, Tensor) else (causal, None)
         native(
-            kv_lens, *queries, num_kv_heads, *flags, *window, chunk_size, bidirectional_ranges,
-            max_query_len or 0, batch_invariant, schedule,
+            kv_lens, *queries, num_kv_heads, all_causal, flags, *window, chunk_size,
+            bidirectional_ranges, max_query_len or 0, batch_invariant, schedule,
         )  # fmt: skip
     return out or AttentionPlan(schedule, settings)
