@@ -34,6 +34,18 @@ def test_a_batch_with_a_bias_and_a_window(randn):
         aiter.flash_attn_func(q, k, v, window_size=(6, 2, 4))
 
 
+def test_a_ragged_bias_has_a_row_for_each_token(randn, ints):
+    q, (k, v), bias = randn(8, 4, 128), randn(2, 29, 2, 128), randn(8, 20)
+    arguments = q, k, v, ints(0, 5, 8), ints(0, 20, 29), 5, 20
+    out = aiter.flash_attn_varlen_func(*arguments, bias=bias)
+    for rows, keys, count in (slice(5), slice(20), 20), (slice(5, 8), slice(20, 29), 9):
+        request = q[None, rows], k[None, keys], v[None, keys]
+        expected = exact.attention(*request, bias=bias[rows, :count])
+        exact.assert_output_matches(out[None, rows], expected)
+    with pytest.raises(ValueError, match=r"bias must have shape \[tokens=8, max_seqlen_k\]"):
+        aiter.flash_attn_varlen_func(*arguments, bias=bias[:5])
+
+
 def test_ragged_requests_that_are_too_short_are_left_alone(device, randn, ints):
     q, (k, v), slopes = randn(6, 4, 128), randn(2, 29, 2, 128), torch.rand(4, device=device)
     arguments = q, k, v, ints(0, 1, 6), ints(0, 20, 29), 5, 20

@@ -91,6 +91,21 @@ def test_a_cache_is_appended_to_rotated_and_read(device, randn, ints, where, cau
     assert_same_bits(given, caches)
 
 
+@pytest.mark.parametrize("queries", [1, 12])
+def test_left_padding_may_hold_nan(randn, ints, queries):
+    q, caches, rows, pads = randn(2, queries, 4, 128), randn(2, 3, 60, 2, 128), [2, 0], [5, 40]
+    for row, pad in zip(rows, pads, strict=True):
+        caches[:, row, :pad] = torch.nan
+    out = flash_attn.flash_attn_with_kvcache(
+        q, *caches, cache_seqlens=55, cache_batch_idx=ints(*rows), cache_leftpad=ints(*pads)
+    )
+    for i, (row, pad) in enumerate(zip(rows, pads, strict=True)):
+        expected = exact.attention(q[i, None], *caches[:, row, None, pad:55])
+        exact.assert_output_matches(out[i, None], expected)
+    with pytest.raises(ValueError, match=r"cache_leftpad must have shape \[batch=2\], got \[1\]"):
+        flash_attn.flash_attn_with_kvcache(q, *caches, cache_leftpad=ints(5))
+
+
 @pytest.mark.parametrize("length", [None, 11])
 def test_a_cache_is_only_read(randn, length):
     q, caches = randn(2, 1, 4, 128), randn(2, 3, 20, 2, 128)

@@ -146,6 +146,18 @@ def _positions(starts: Tensor, count: int, step: int = 1) -> Tensor:
     return (starts[:, None] + step * torch.arange(count, device=starts.device)).flatten()
 
 
+def _slots_after(op: str, leftpad: Tensor, table: Tensor, page_size: int) -> Tensor:
+    """A table of pages of one key. The padding's are negative, since it may hold NaN, which a mask
+    would let through."""
+    if leftpad.shape != (len(table),):
+        raise ValueError(
+            f"{op}: cache_leftpad must have shape [batch={len(table)}], got {list(leftpad.shape)}"
+        )
+    slots = _positions(table.flatten().long() * page_size, page_size)
+    keys = torch.arange(table.shape[1] * page_size, device=table.device)
+    return slots.view(len(table), len(keys)).where(keys >= leftpad[:, None], -1)
+
+
 def flash_attn_with_kvcache(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None = None, v: Tensor | None = None,
     rotary_cos: Tensor | None = None, rotary_sin: Tensor | None = None,
@@ -184,12 +196,12 @@ def flash_attn_with_kvcache(
             (k_cache, v_cache), table.flatten(), even_indptr(batch, table.shape[1], q.device), None,
         )
         lens = lens + k.shape[1]
-    mask = None
     if cache_leftpad is not None:
-        mask = torch.arange(capacity, device=q.device) >= cache_leftpad[:, None, None, None]
+        table = _slots_after(op, cache_leftpad, table, v_cache.shape[1])
+        k_cache, v_cache = (cache.flatten(0, 1)[:, None] for cache in (k_cache, v_cache))
     out, lse = attend(
         op, q, k_cache, v_cache, None, Keys(None, lens, table), sm_scale=softmax_scale,
-        causal=causal, window_size=window_size, logits_soft_cap=max(softcap, 0.0), mask=mask,
+        causal=causal, window_size=window_size, logits_soft_cap=max(softcap, 0.0),
         alibi_slopes=alibi_slopes, return_lse=return_softmax_lse,
     )
     return (out, _infinite_if_empty(lse)) if return_softmax_lse else out

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from aiter_like.compat._flash import Keys, attend, window_options
@@ -26,6 +27,21 @@ def _window(op: str, size: _Window, dropout_p: float, return_attn_probs: bool) -
 def _for_each_head(bias: Tensor | None) -> Tensor | None:
     """From [queries, keys] or [batch, queries, keys]."""
     return None if bias is None else (bias[None] if bias.dim() == 2 else bias).unsqueeze(1)
+
+
+def _for_each_request(
+    op: str, bias: Tensor | None, tokens: int, cu_seqlens_q: Tensor, max_seqlen_q: int
+) -> Tensor | None:
+    """From a row for each query token of the batch."""
+    if bias is None:
+        return None
+    if bias.dim() != 2 or len(bias) != tokens:
+        raise ValueError(
+            f"{op}: bias must have shape [tokens={tokens}, max_seqlen_k], got {list(bias.shape)}"
+        )
+    # A single row would stand for any number of queries, and so hide a `max_seqlen_q` that is low.
+    queries = torch.arange(min(max(max_seqlen_q, 2), tokens), device=bias.device)
+    return bias[(cu_seqlens_q[:-1, None, None] + queries).clamp(0, tokens - 1)].contiguous()
 
 
 # fmt: off
@@ -68,8 +84,8 @@ def flash_attn_varlen_func(
     out, lse = attend(
         op, q, k, v, cu_seqlens_q, keys, sm_scale=softmax_scale, causal=causal,
         window_size=_window(op, window_size, dropout_p, return_attn_probs), sinks=sink_ptr,
-        logits_soft_cap=logits_soft_cap, bias=_for_each_head(bias), alibi_slopes=alibi_slopes,
-        out=out, return_lse=return_lse,
+        logits_soft_cap=logits_soft_cap, alibi_slopes=alibi_slopes, out=out, return_lse=return_lse,
+        bias=_for_each_request(op, bias, len(q), cu_seqlens_q, max_seqlen_q),
     )
     if kept is not None:
         is_long = cu_seqlens_q.diff()[request_of_each_token(cu_seqlens_q, len(q))] > min_seqlen_q
