@@ -10,6 +10,8 @@ from collections import deque
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 _DECODER = {"hidden_act": "silu", "max_position_embeddings": 32768, "rms_norm_eps": 1e-6}
 _QWEN3 = _DECODER | {"num_attention_heads": 32, "head_dim": 128, "vocab_size": 151936}
 
@@ -83,7 +85,17 @@ def start(model: str, cache: str, backend: str | None, layers: int | None, **set
             "kv_cache_memory_bytes": _cache_bytes(config, cache), "enable_prefix_caching": False,
             "max_model_len": 32768, "max_num_seqs": 128, "max_num_batched_tokens": 8192,
         }  # fmt: skip
-        return vllm.LLM(folder, **defaults | settings)
+        llm = vllm.LLM(folder, **defaults | settings)
+    llm.apply_model(_spread_routing)
+    return llm
+
+
+def _spread_routing(model: torch.nn.Module) -> None:
+    """Dummy weights are so small that every token would go to the same experts."""
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        if name.endswith(("embed_tokens.weight", "lm_head.weight", "mlp.gate.weight")):
+            weight.data.normal_(std=1 if "embed" in name else weight.shape[1] ** -0.5)
 
 
 def backend_names(llm: Any) -> str:

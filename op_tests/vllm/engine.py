@@ -55,7 +55,9 @@ def engine(config, kind=transformers.AutoModelForCausalLM, **settings):
         with mock.patch("gc.collect"):  # vLLM's collections would take most of a test's time
             llm = vllm.LLM(folder, **SETTINGS | settings)
             try:
-                yield llm, reference
+                too_late = AssertionError("a module was built or loaded after start-up")
+                with mock.patch("aiter_like.jit.loader.import_file", side_effect=too_late):
+                    yield llm, reference
             finally:
                 llm.llm_engine.engine_core.shutdown()
 
