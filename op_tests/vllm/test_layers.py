@@ -96,6 +96,15 @@ def test_fp8_caches_with_a_scale_for_each_head(name, dtype):
     assert_near(attend(impl, q, cache, metadata_of(batch), layer), expected_of(q, real, batch))
 
 
+def test_batch_invariance(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    impl = GqaImpl(HEADS, D, D**-0.5, KV_HEADS)
+    q, cache = randn(23, HEADS, D), randn(8, KV_HEADS, PAGE, 2 * D)
+    prefill = attend(impl, q, cache, metadata_of(batch_of([21, 2], [60, 9], 23)))
+    decode = attend(impl, q[20:21], cache, metadata_of(batch_of([1], [60], 1)))
+    assert torch.equal(decode[0], prefill[20])
+
+
 def test_each_pass_over_the_model_plans_once(calls):
     """A warm-up and its capture may share metadata, and so do the steps of a draft."""
     first, second = (GqaImpl(HEADS, D, D**-0.5, KV_HEADS) for _ in range(2))

@@ -23,9 +23,9 @@ from vllm.utils.torch_utils import (
 )
 from vllm.v1.attention.backend import AttentionType
 
+import aiter_like
 from aiter_like.integrations.vllm.gqa import GqaImpl
 from aiter_like.integrations.vllm.mla import MlaImpl
-from aiter_like.ops.kv_cache.norm_rope import fused_mla_norm_rope_and_cache
 
 # Those that turn each pair by a row of `cos_sin_cache`, named by the class that defines how.
 _TABLE_ROPES = "RotaryEmbedding", "MRotaryEmbedding", "DeepseekScalingRotaryEmbedding"
@@ -58,7 +58,7 @@ def _write_mla(
 ) -> None:  # fmt: skip
     _, layer, cache, slots = get_attention_context(_resolve_layer_name(layer_name))
     q, kv_c, k_pe = _mla_views(layer, q, latents)
-    fused_mla_norm_rope_and_cache(
+    aiter_like.fused_mla_norm_rope_and_cache(
         q[..., layer.qk_nope_head_dim :], kv_c, k_pe, None if slots is None else cache, slots,
         positions, cos_sin_cache, kv_weight=kv_weight, eps=eps, is_neox=is_neox,
         kv_cache_dtype=layer.impl.cache_dtype, scale=layer._k_scale,
@@ -124,7 +124,7 @@ def _mla_forward(
 
 def _definer(module: object, method: str) -> str:
     """The name of vLLM's class that defines that method of `module`, or else ""."""
-    function = getattr(type(module), method, None)
+    function: Any = getattr(type(module), method, None)
     if not getattr(function, "__module__", "").startswith("vllm."):
         return ""
     return function.__qualname__.removesuffix(f".{method}")
@@ -174,7 +174,7 @@ _FORWARDS: dict[str, tuple[Callable[[Any], bool], Callable[..., Tensor]]] = {
 
 
 @functools.cache
-def _subclass(base: type, forward: Callable[..., Tensor]) -> type:
+def _subclass(base: Any, forward: Callable[..., Tensor]) -> Any:
     return type(base.__name__, (base,), {"forward": forward, "__module__": base.__module__})
 
 
@@ -184,7 +184,8 @@ def fuse(model: nn.Module) -> None:
         if known := _FORWARDS.get(_definer(module, "forward")):
             can_fuse, forward = known
             if can_fuse(module):
-                module.__class__ = _subclass(type(module), forward)
+                base: Any = type(module)
+                module.__class__ = _subclass(base, forward)
 
 
 def install(config: VllmConfig) -> None:

@@ -25,7 +25,6 @@ from vllm.v1.attention.backend import (
 import aiter_like
 from aiter_like.integrations.vllm import NAME
 from aiter_like.integrations.vllm.step import CACHE_DTYPES, OncePerStep, load_modules, raise_faults
-from aiter_like.ops.kv_cache.norm_rope import fused_qk_norm_rope_and_cache
 
 
 @dataclass
@@ -101,12 +100,13 @@ class GqaImpl(AttentionImpl):
     def fused_output_quant_supported(self, quant_key: QuantKey) -> bool:
         return self.is_e4m3 and quant_key == kFp8StaticTensorSym
 
-    def keys_and_values(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
+    def keys_and_values(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         """vLLM's cache is [pages, kv_heads, page_size, K then V], and holds fp8 as bytes."""
         if self.is_fp8:
             fp8 = current_platform.fp8_dtype() if self.is_e4m3 else torch.float8_e5m2
             kv_cache = kv_cache.view(fp8)
-        return kv_cache.transpose(1, 2).chunk(2, -1)
+        keys, values = kv_cache.transpose(1, 2).chunk(2, -1)
+        return keys, values
 
     def do_kv_cache_update(
         self, layer: AttentionLayer, key: Tensor, value: Tensor, kv_cache: Tensor,
@@ -124,17 +124,18 @@ class GqaImpl(AttentionImpl):
     ) -> Tensor:  # fmt: skip
         """QK-norm, RoPE and the cache write in one launch. With no slots, nothing is cached."""
         q, k, v = (x.view(len(x), -1, self.head_size) for x in qkv)
-        if slot_mapping is None:
-            cached: Any = None, None, None, None
-        else:
-            cached = v, *self.keys_and_values(kv_cache), slot_mapping
+        values = key_cache = value_cache = None
+        if slot_mapping is not None:
+            values, (key_cache, value_cache) = v, self.keys_and_values(kv_cache)
             options.update(
                 kv_cache_dtype=self.cache_dtype, k_scale=layer._k_scale, v_scale=layer._v_scale
             )
         for name in ("q_out", "k_out", "q_out_fp8"):
             if (out := options.get(name)) is not None:
                 options[name] = out.view(len(out), -1, self.head_size)
-        return fused_qk_norm_rope_and_cache(q, k, *cached, positions, cos_sin_cache, **options)
+        return aiter_like.fused_qk_norm_rope_and_cache(
+            q, k, values, key_cache, value_cache, slot_mapping, positions, cos_sin_cache, **options
+        )
 
     def split(self, qkv: Tensor) -> Sequence[Tensor]:
         heads = self.num_heads, self.num_kv_heads, self.num_kv_heads

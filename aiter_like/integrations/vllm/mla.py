@@ -5,7 +5,7 @@ others it is cheaper to expand the latents into each head's keys and values, a c
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -27,8 +27,6 @@ from vllm.v1.attention.backends.mla.prefill.base import MLADimensions, MLAPrefil
 import aiter_like
 from aiter_like.integrations.vllm import NAME
 from aiter_like.integrations.vllm.step import CACHE_DTYPES, OncePerStep, load_modules, raise_faults
-from aiter_like.ops.kv_cache.gather import gather_mla_cache
-from aiter_like.ops.kv_cache.paged import concat_mla_k
 
 
 class MlaPrefill(MLAPrefillBackend):
@@ -187,9 +185,10 @@ class MlaImpl(MLACommonImpl):
             ),
         )  # fmt: skip
         out = q_nope.new_empty(q_nope.shape, dtype=layer.act_dtype)
+        ckv, kpe = self.latent_and_rotary(kv_c_and_k_pe_cache)
         aiter_like.mla_attention(
-            q_nope, q_pe, *self.latent_and_rotary(kv_c_and_k_pe_cache), m.block_table, m.seq_lens,
-            sm_scale=self.scale, plan=plan, out=out, **shared, **self.scales(q_nope, layer),
+            q_nope, q_pe, ckv, kpe, m.block_table, m.seq_lens, sm_scale=self.scale, plan=plan,
+            out=out, **shared, **self.scales(q_nope, layer),
         )  # fmt: skip
         return out, None
 
@@ -199,7 +198,7 @@ class MlaImpl(MLACommonImpl):
         if not self.qk_rope_head_dim:
             return k_nope, v
         k = k_nope.new_empty(len(kv_c), self.num_heads, self.qk_head_dim)
-        concat_mla_k(k, k_nope, k_pe)
+        aiter_like.concat_mla_k(k, k_nope, k_pe)
         return k, v
 
     def forward_mha(
@@ -218,7 +217,7 @@ class MlaImpl(MLACommonImpl):
         context = prefill.chunked_context
         for chunk in context.chunks if context else ():
             rows, tokens = context.workspace[: chunk.num_context_tokens], chunk.token_slice
-            gather_mla_cache(
+            aiter_like.gather_mla_cache(
                 cache, prefill.block_table[chunk.request_slice], chunk.cu_seq_lens, rows,
                 seq_starts=chunk.starts, scale=k_scale,
             )  # fmt: skip
@@ -230,7 +229,7 @@ class MlaImpl(MLACommonImpl):
 
 
 class MlaBackend(MLACommonBackend):
-    supported_kv_cache_dtypes = CACHE_DTYPES
+    supported_kv_cache_dtypes: ClassVar[list[str]] = CACHE_DTYPES
 
     @staticmethod
     def get_name() -> str:

@@ -6,7 +6,7 @@ layer on this back end takes over its indexer.
 
 import functools
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Final
 
 import torch
 from torch import Tensor
@@ -34,7 +34,8 @@ _MODELS = (
     "DeepseekV32ForCausalLM", "DeepseekV32MTPModel", "DeepseekV3ForCausalLM",
     "GlmMoeDsaForCausalLM",
 )  # fmt: skip
-_PACKED, _LAYOUT = "fp8_ds_mla", "flashmla_v32"  # one format, by vLLM's name and by ours
+_PACKED = "fp8_ds_mla"
+_LAYOUT: Final = "flashmla_v32"  # our name for it
 
 
 @dataclass
@@ -201,13 +202,15 @@ class SparseMlaImpl(MlaImpl):
             )
 
         slot_lens, plan = attn_metadata.once.get(self, heads, schedule)
+        scales: dict[str, Any]
         if self.kv_cache_dtype == _PACKED:
-            *cache, scale = aiter_like.split_mla_cache(kv_c_and_k_pe_cache, _LAYOUT)
+            ckv, kpe, scale = aiter_like.split_mla_cache(kv_c_and_k_pe_cache, _LAYOUT)
             scales = {"ckv_scale": scale}
         else:
-            cache, scales = self.latent_and_rotary(kv_c_and_k_pe_cache), self.scales(q_nope, layer)
+            ckv, kpe = self.latent_and_rotary(kv_c_and_k_pe_cache)
+            scales = self.scales(q_nope, layer)
         out = aiter_like.sparse_mla_attention(
-            q_nope, q_pe, *cache, slots, slot_lens=slot_lens, sm_scale=self.scale, plan=plan,
+            q_nope, q_pe, ckv, kpe, slots, slot_lens=slot_lens, sm_scale=self.scale, plan=plan,
             batch_invariant=self.batch_invariant, **scales,
         )  # fmt: skip
         return out, None
