@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
 from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -94,6 +95,20 @@ def test_fp8_caches_with_a_scale_for_each_head(name, dtype):
     torch.testing.assert_close(written, torch.cat((k, v), -1).float(), atol=0.01, rtol=0.125)
     batch = batch_of([20], [20], 20)
     assert_near(attend(impl, q, cache, metadata_of(batch), layer), expected_of(q, real, batch))
+
+
+def test_values_narrower_than_keys():
+    impl, layer = (
+        GqaImpl(HEADS, D, D**-0.5, KV_HEADS),
+        SimpleNamespace(_k_scale=None, _v_scale=None),
+    )
+    q, k, v = randn(20, HEADS, D), randn(20, KV_HEADS, D), randn(20, KV_HEADS, D // 2)
+    cache, batch = randn(4, KV_HEADS, PAGE, D + D // 2), batch_of([20], [20], 20)
+    impl.do_kv_cache_update(layer, k, v, cache, torch.arange(20))
+    out = impl.forward(layer, q, k, v, cache, metadata_of(batch), randn(20, HEADS, D // 2))
+    heads_first = (x.float().transpose(0, 1) for x in (q, k, v))
+    expected = scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
+    assert_near(out, expected.transpose(0, 1))
 
 
 def test_batch_invariance(monkeypatch):

@@ -105,7 +105,7 @@ class GqaImpl(AttentionImpl):
         if self.is_fp8:
             fp8 = current_platform.fp8_dtype() if self.is_e4m3 else torch.float8_e5m2
             kv_cache = kv_cache.view(fp8)
-        keys, values = kv_cache.transpose(1, 2).chunk(2, -1)
+        keys, values = kv_cache.transpose(1, 2).tensor_split([self.head_size], -1)
         return keys, values
 
     def do_kv_cache_update(
@@ -123,7 +123,8 @@ class GqaImpl(AttentionImpl):
         cos_sin_cache: Tensor, kv_cache: Tensor, slot_mapping: Tensor | None, **options: Any,
     ) -> Tensor:  # fmt: skip
         """QK-norm, RoPE and the cache write in one launch. With no slots, nothing is cached."""
-        q, k, v = (x.view(len(x), -1, self.head_size) for x in qkv)
+        heads = self.num_heads, self.num_kv_heads, self.num_kv_heads
+        q, k, v = (x.view(len(x), n, -1) for x, n in zip(qkv, heads, strict=True))
         values = key_cache = value_cache = None
         if slot_mapping is not None:
             values, (key_cache, value_cache) = v, self.keys_and_values(kv_cache)
@@ -138,8 +139,8 @@ class GqaImpl(AttentionImpl):
         )
 
     def split(self, qkv: Tensor) -> Sequence[Tensor]:
-        heads = self.num_heads, self.num_kv_heads, self.num_kv_heads
-        return qkv.view(len(qkv), -1, self.head_size).split_with_sizes(heads, 1)
+        queries, keys = self.num_heads * self.head_size, self.num_kv_heads * self.head_size
+        return qkv.tensor_split([queries, queries + keys], 1)
 
     # The hooks of vLLM's own fusion passes, which it runs on ROCm.
 
@@ -206,7 +207,8 @@ class GqaImpl(AttentionImpl):
             lambda: aiter_like.plan_attention(
                 m.seq_lens if self.has_cache else starts.diff(), num_tokens=tokens,
                 num_heads=self.num_heads, num_kv_heads=self.num_kv_heads, head_dim=self.head_size,
-                dtype=query.dtype, max_query_len=m.max_query_len, **shared,
+                value_dim=output.shape[2], dtype=query.dtype, max_query_len=m.max_query_len,
+                **shared,
             ),
         )  # fmt: skip
         shared.update(
@@ -254,6 +256,10 @@ class GqaBackend(AttentionBackend):
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
         return head_size % 8 == 0 and head_size <= 512
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return head_size_v % 16 == 0 and head_size_v <= 512
 
     @classmethod
     def supports_combination(
