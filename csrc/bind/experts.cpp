@@ -13,6 +13,13 @@ using Product = ProductParams;
 
 constexpr DType kE4M3Types[] = {kE4M3, kE4M3Fnuz};
 
+// The kernels count 16 bytes at a time, in 32 bits.
+void check_rows(const TensorView& rows) {
+  check(rows).dense_rows(16 / rows.item_bytes);
+  check(rows).require((rows.size(0) - 1) * rows.stride(0) * rows.item_bytes < int64_t{1} << 36,
+                      "span less than 64 GiB");
+}
+
 void check_weights(const TensorView& weights) {
   check(weights).dense_rows(16 / weights.item_bytes);
   for (int axis = 0; axis < weights.rank; ++axis) {
@@ -51,7 +58,7 @@ AL_OP(gemm_fp8, const TensorView& a, const TensorView& a_scale, const TensorView
       .dtype(kE4M3Types)
       .require(k > 0 && k % kScaleBlock == 0, "have a positive multiple of 128 columns, got ",
                k.size);
-  check(a).dense_rows(16);
+  check_rows(a);
   check(b).shape({n, k}).dtype_of(a).require(n % 8 == 0, "have a multiple of 8 rows, got ", n.size);
   check_weights(b);
   const Dim blocks("K / 128", k / kScaleBlock);
@@ -140,7 +147,7 @@ AL_OP(moe_experts, const TensorView& x, const TensorView& w1, const TensorView& 
   check(w1).require(experts > 0 && experts <= kMaxLocalExperts, "have 1 to ", kMaxLocalExperts,
                     " experts, got ", experts.size);
   is_scaled ? check(x).dtype({kBF16, kF16, w1.dtype}) : check(x).dtype_of(w1);
-  check(x).dense_rows(16 / x.item_bytes);
+  check_rows(x);
   call.require(bool(x_scale) == is_fp8(x.dtype), "x_scale must be ", x_scale ? "None" : "given",
                " for an x of ", x.dtype);
   if (x_scale)
@@ -184,10 +191,13 @@ AL_OP(moe_experts, const TensorView& x, const TensorView& w1, const TensorView& 
 
   const bool quantizes = is_scaled && !x_scale;
   RowGroup* groups;
-  int* row_of_pair;
+  int *row_of_pair, *claimed_tiles, *block_counts;
   OutputRows input{strided<1>(x), strided<2>(x_scale)}, activated, results;
   const auto lay_out = [&](Scratch scratch) {
     groups = scratch.take<RowGroup>(tiles), row_of_pair = scratch.take<int>(int64_t{2} * pairs);
+    claimed_tiles = scratch.take<int>(2);
+    block_counts =
+        scratch.take<int>(pairs > SortParams::kFewPairs ? SortParams::kMostBlocks * up.experts : 0);
     if (quantizes) input = scratch.rows(x.size(0), x.size(1), w1.dtype, true);
     activated = scratch.rows(pairs, w2.size(2), w1.dtype);
     up.out = up.is_sliced ? scratch.rows(pairs, up.columns, out.dtype) : activated;
@@ -197,7 +207,7 @@ AL_OP(moe_experts, const TensorView& x, const TensorView& w1, const TensorView& 
   lay_out({reinterpret_cast<uintptr_t>(call.scratch(lay_out({})))});
   const FastDiv row_runs = FastDiv::by(hidden / kActivationRun);
   for (Product* p : {&up, &down}) {
-    p->groups = groups;
+    p->groups = groups, p->claimed_tiles = claimed_tiles + (p == &down);
     set_tiles(call, *p, tiles, log2_tile_rows);
   }
   up.a = input.values, up.a_scale = input.scales, up.a_rows = int(tokens);
@@ -218,8 +228,9 @@ AL_OP(moe_experts, const TensorView& x, const TensorView& w1, const TensorView& 
 
   launch(SortParams{up.being_sorted,
 
-                    row_of_pair, row_of_pair + pairs, groups, tiles, log2_tile_rows, strided<1>(x),
-                    quantizes ? input : OutputRows{}, int(tokens), row_runs},
+                    row_of_pair, row_of_pair + pairs, groups, claimed_tiles, block_counts, tiles,
+                    log2_tile_rows, strided<1>(x), quantizes ? input : OutputRows{}, int(tokens),
+                    row_runs},
          stream);
   launch(up, stream);
   if (!up.is_gated) {

@@ -9,12 +9,20 @@ namespace aiter_like {
 template <class W>
 using Product = Sm90Product<W>;
 
+void launch(const ActivationParams& p, const Stream& stream) {
+  GatedActivation<1>::launch<Sm90ActivationBetweenProducts>(p, stream);
+}
+
 int log2_most_tile_rows(DType weights) {
   return weights == DType::kE4M3Fnuz ? kLog2PortableTileRows : Sm90ProductShared::kLog2Lines;
 }
 #else
 template <class W>
 using Product = PortableProduct<W>;
+
+void launch(const ActivationParams& p, const Stream& stream) {
+  GatedActivation<1>::launch(p, stream);
+}
 
 int log2_most_tile_rows(DType) { return kLog2PortableTileRows; }
 #endif

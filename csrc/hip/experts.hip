@@ -2,6 +2,10 @@
 
 namespace aiter_like {
 
+void launch(const ActivationParams& p, const Stream& stream) {
+  GatedActivation<1>::launch(p, stream);
+}
+
 int log2_most_tile_rows(DType) { return kLog2PortableTileRows; }
 
 void launch(const ProductParams& p, const Stream& stream) {

@@ -104,7 +104,7 @@ def test_all_tokens_may_choose_one_expert(device, tokens, num_experts):
 @quick
 def test_many_experts_and_choices_are_sorted(device, on_gpu):
     a = layer_arguments(
-        device, 4099 if on_gpu else 131, BF16, experts=1024, top_k=9, hidden=8, inner=8
+        device, 4099 if on_gpu else 457, BF16, experts=1024, top_k=9, hidden=8, inner=8
     )
     if not on_gpu:  # a few experts have all the work, and a token may name one twice
         a["expert_ids"] = torch.tensor([-1, -7, 0, 511, 512, 1023])[a["expert_ids"] % 6]

@@ -46,9 +46,12 @@ struct Choices {
 
 // A stable sort. Other blocks of the same launch quantise x, if `quantized` is given.
 struct SortParams : Choices {
+  static constexpr int kMostBlocks = 64, kFewPairs = 4096;
   int* row_of_pair;  // -1 for padding and for other ranks' experts
   int* token_of_row;
   RowGroup* groups;
+  int* claimed_tiles;  // of the two products, to be cleared
+  int* block_counts;   // [kMostBlocks, experts], for more than kFewPairs
   int tiles, log2_tile_rows;
 
   Strided<1> x;  // [tokens, hidden], 16-bit
@@ -78,6 +81,7 @@ struct ProductParams {
   Choices being_sorted;  // by the previous launch, if any
 
   const RowGroup* groups;  // null if all a_rows rows are the first expert's
+  int* claimed_tiles;      // starts at 0, for persistent blocks to share tiles out; optional
   int tiles, log2_tile_rows;
   bool is_sliced;
   FastDiv column_tiles;

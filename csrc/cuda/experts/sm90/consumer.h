@@ -1,4 +1,5 @@
-// A consumer warpgroup of Hopper's grouped product. W is the dtype of the operands.
+// A consumer warpgroup of Hopper's grouped product. W is the dtype of the operands. It leaves
+// each tile's results in shared memory, for the epilogue.
 //
 // In a tile of more than 64 rows, each warpgroup takes 64 of them against all four slabs. With
 // fewer the operands are swapped: it takes two slabs, and the rows are the columns of its wgmmas.
@@ -20,17 +21,15 @@ class Sm90ProductConsumer {
       : p_(p), shared_(shared), warp_(warp) {}
 
   AL_DEVICE void run() {
-    Sm90ProductSchedule schedule(p_);
-    for (ProductTile tile; (tile = schedule.next(p_)).rows > 0;) {
-      if (tile.rows > 64) {
-        many_rows(tile);
-      } else {
-        tile.rows > 32 ? few_rows<64>() : tile.rows > 16 ? few_rows<32>() : few_rows<16>();
-        sync_consumers();
-        shared_.results.write(p_, tile, warp_, warp_ * StagedResults::kWaveLines);
-      }
-      sync_wave();
-    }
+    for_each_tile(shared_, [&](const ProductTile& tile, auto&&...) {
+      const int rows = tile.rows;
+      rows > 64   ? many_rows()
+      : rows > 32 ? few_rows<64>()
+      : rows > 16 ? few_rows<32>()
+                  : few_rows<16>();
+      shared_.of_results.full.arrive_as_warp();
+      results_parity_ ^= 1;
+    });
   }
 
  private:
@@ -38,7 +37,7 @@ class Sm90ProductConsumer {
   static constexpr int kSlabBytes = SmemTileSw128::kBytes;
   static constexpr int kRowsOffset = Shared::kSlabs * kSlabBytes;  // of `a` in a stage
 
-  static AL_DEVICE void sync_consumers() { ptx::sync_named<1, 2 * kWarpgroup>(); }
+  AL_DEVICE void await_room() const { shared_.of_results.empty.wait(results_parity_ ^ 1); }
   AL_DEVICE int warpgroup() const { return warp_ / 4; }
   AL_DEVICE DType dtype() const {
     return kIsScaled ? p_.dtype : std::is_same_v<W, bf16> ? DType::kBF16 : DType::kF16;
@@ -46,6 +45,7 @@ class Sm90ProductConsumer {
 
   AL_DEVICE Descriptor await_stage() const {
     shared_.barriers[at_.stage].full.wait(at_.parity);
+    if (!p_.has_a_map) ptx::fence_async_proxy();
 
     return Descriptor::of(ptx::shared_address(&shared_.stages[at_.stage]));
   }
@@ -56,10 +56,10 @@ class Sm90ProductConsumer {
       ptx::wgmma(W{}, d, stage + (left + k), stage + (right + k), add || k > 0);
   }
 
-  AL_DEVICE void many_rows(const ProductTile& tile) {
+  AL_DEVICE void many_rows() {
     const int steps = Shared::Steps::count(p_), rows = kRowsOffset + warpgroup() * kSlabBytes;
     const int row = warp_ * 16 + AccumulatorLayout::row(0);
-    ptx::Accumulator<ProductParams::kTileColumns> sums{};
+    Array<ptx::Accumulator<128>, 2> sums{};  // one of 256 would not assemble in 128 registers
     AL_NO_UNROLL
     for (int step = 0; step < steps; ++step, at_.advance()) {
       const Descriptor stage = await_stage();
@@ -77,14 +77,15 @@ class Sm90ProductConsumer {
           if (half == 1) shared_.barriers[at_.stage].empty.arrive_as_warp();
           AL_UNROLL
           for (int i = 0; i < 64; ++i) {
-            float& sum = sums[i % 2][half * 32 + i / 2];
+            float& sum = sums[half][i % 2][i / 2];
             sum = fmaf(products[i % 2][i / 2], factors[i % 2], sum);
           }
-          ptx::pin(sums);
+          ptx::pin(sums[half]);
         }
       } else {
         ptx::wgmma_begin();
-        multiply(sums, stage, rows, 0, true);
+        multiply(sums[0], stage, rows, 0, true);
+        multiply(sums[1], stage, rows, 2 * kSlabBytes, true);
         ptx::wgmma_commit();
         ptx::wgmma_wait<1>();
         if (step > 0) shared_.barriers[at_.previous_stage()].empty.arrive_as_warp();
@@ -92,28 +93,26 @@ class Sm90ProductConsumer {
     }
     if constexpr (!kIsScaled) {
       ptx::wgmma_wait<0>();
-      ptx::pin(sums);
+      ptx::pin(sums[0]), ptx::pin(sums[1]);
       shared_.barriers[at_.previous_stage()].empty.arrive_as_warp();
     }
 
-    // A warp's 16 rows pass through its own eight lines, so it waits for no other.
-    using Words = Array<Array<uint32_t, 4>, StagedResults::kLineRuns / 4>;
-    auto words = bit_cast<Array<Words, 2>>(narrow_as(dtype(), bit_cast<Floats<128>>(sums)));
-    const int line = warp_ * StagedResults::kWaveLines + lane_id() % 8;
-    AL_NO_UNROLL
-    for (int first = warp_ * 16; first < warp_ * 16 + 16; first += 8, words[0] = words[1]) {
-      sync_wave();
-      AL_UNROLL
-      for (int i = 0; i < StagedResults::kLineRuns / 4; ++i) {
-        Halves& run = shared_.results.at(line, 4 * i + lane_id() / 8);
-        ptx::stmatrix(ptx::shared_address(&run), words[0][i]);
-      }
-      sync_wave();
-      shared_.results.write(p_, tile, warp_, first);
+    await_room();
+    AL_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const int line = warp_ * 16 + 8 * r + lane_id() % 8;
+      const auto stage = [&]<class X>(X) {
+        AL_UNROLL
+        for (int i = 0; i < Shared::Results::kRowRuns / 4; ++i) {
+          const auto words = narrow<X>(bit_cast<Array<Floats<8>, 4>>(sums[i / 4][r])[i % 4]);
+          ptx::stmatrix(ptx::shared_address(&shared_.results.at(line, 4 * i + lane_id() / 8)),
+                        bit_cast<Array<uint32_t, 4>>(words));
+        }
+      };
+      dtype() == DType::kBF16 ? stage(bf16{}) : stage(fp16{});
     }
   }
 
-  // Leaves the results in shared memory.
   template <int kRows>
   AL_DEVICE void few_rows() {
     using Sums = ptx::Accumulator<kRows>;
@@ -163,15 +162,14 @@ class Sm90ProductConsumer {
     const bool is_sliced = kRows <= Shared::kBoxLines && p_.is_sliced;
     float* const handed = reinterpret_cast<float*>(shared_.results.runs[Shared::kBoxLines]) +
                           threadIdx.x % kWarpgroup;
+    await_room();
     if (is_sliced) {
       slabs[0] = slabs[0] + slabs[1];
       AL_UNROLL
       for (int i = 0; i < 2 * kCount; ++i) {
         if (warpgroup() == 1) handed[i * kWarpgroup] = slabs[0][i];
       }
-    }
-    sync_consumers();
-    if (is_sliced) {
+      ptx::sync_named<1, 2 * kWarpgroup>();
       if (warpgroup() == 1) return;
       AL_UNROLL
       for (int i = 0; i < 2 * kCount; ++i) slabs[0][i] += handed[i * kWarpgroup];
@@ -194,6 +192,7 @@ class Sm90ProductConsumer {
   Shared& shared_;
   const int warp_;  // of the eight
   PipelineState<Shared::kStages> at_;
+  uint32_t results_parity_ = 0;
 };
 
 }  // namespace aiter_like

@@ -1,5 +1,5 @@
-// The producer warps of Hopper's grouped product. One brings the weights, two the rows of `a`, and
-// the fourth passes on what came by cp.async.
+// The producer warps of Hopper's grouped product. One finds the tiles, one brings their weights,
+// and two the rows of `a`.
 #pragma once
 
 #include "experts/sm90/shared.h"
@@ -12,33 +12,44 @@ struct Sm90ProductProducer {
   using Shared = Sm90ProductShared;
   using Steps = Shared::Steps;
   static constexpr int kSlabs = Shared::kSlabs, kRowWarps = 2, kWarpBoxes = kSlabs / kRowWarps;
+  static constexpr int kBoxBytes = Shared::kBoxLines * Shared::kRowBytes;
   static_assert(Shared::kBoxLines == kWaveSize);
 
-  static AL_DEVICE void init_barriers(const Params& p, Shared& shared, int stage) {
-    shared.copied[stage].init(kIsScaled * kSlabs + kRowWarps * kWaveSize);
-    shared.barriers[stage].full.init(2 + kRowWarps * p.has_a_map);
-    shared.barriers[stage].empty.init(StagedResults::kWaves);
+  // A tile is claimed this many stages before it is needed: late, so that blocks end together.
+  static constexpr int kClaimAhead = 4;
+
+  // That complete a stage.
+  static AL_DEVICE int arrivals(const Params& p) {
+    return 1 + kIsScaled * kSlabs + kRowWarps * (kWaveSize + p.has_a_map);
   }
 
-  // A wgmma may read what cp.async wrote only after a fence, which would hold a consumer up.
-  static AL_DEVICE void fence_copies(const Params& p, Shared& shared) {
-    Sm90ProductSchedule schedule(p);
-    PipelineState<Shared::kStages> at;
-    while (schedule.next(p).rows > 0) {
-      AL_NO_UNROLL
-      for (int left = Steps::count(p); left > 0; --left, at.advance()) {
-        shared.copied[at.stage].wait(at.parity);
-        ptx::fence_async_proxy();
-        shared.barriers[at.stage].full.arrive_as_warp();
-      }
+  // Lines past the tile's rows repeat the last, and their results are never written.
+  static AL_DEVICE void schedule(const Params& p, Shared& shared) {
+    PipelineState<Shared::kTiles> at;
+    for (int index = blockIdx.x, parity = 0;; at.advance(), parity ^= 1) {
+      Shared::Work& work = shared.work[at.stage];
+      const ProductTile tile = ProductTile::at(p, index);
+      if (lane_id() == 0) work.tile = tile;
+      work.has_tile.arrive_as_warp();
+      if (tile.rows == 0) return;
+      Array<int, kSlabs> sources;
+      AL_UNROLL
+      for (int box = 0; box < kSlabs; ++box)
+        sources[box] = tile.source(p, (p.is_sliced ? 0 : box * kWaveSize) + lane_id());
+      AL_UNROLL
+      for (int box = 0; box < kSlabs; ++box)
+        work.sources[box * kWaveSize + lane_id()] = sources[box];
+      work.has_sources.arrive_as_warp();
+      shared.wants_tile.wait(parity);
+      if (p.claimed_tiles && lane_id() == 0) index = atomicAdd(p.claimed_tiles, 1);
+      index = uniform(index) + gridDim.x;
     }
   }
 
   static AL_DEVICE void load_weights(const Params& p, Shared& shared) {
-    Sm90ProductSchedule schedule(p);
     PipelineState<Shared::kStages> at;
     const int steps = Steps::count(p);
-    for (ProductTile tile; (tile = schedule.next(p)).rows > 0;) {
+    for_each_tile(shared, [&](const ProductTile& tile, auto&&...) {
       const char* const scales = tile.slab_scales(p, lane_id() % kSlabs);
       AL_NO_UNROLL
       for (int step = 0; step < steps; ++step, at.advance()) {
@@ -58,73 +69,85 @@ struct Sm90ProductProducer {
           const uint32_t block = Steps::scale_block(p, step, lane_id());
           ptx::copy_4_async(ptx::shared_address(&shared.scales[at.stage].b[lane_id()]),
                             scales + block * p.b_scale.byte_stride[2]);
-          ptx::arrive_after_copies(shared.copied[at.stage].address());
+          ptx::arrive_after_copies(full);
         }
+        if (step == max(steps - kClaimAhead, 0)) shared.wants_tile.arrive_as_warp();
       }
-    }
+    });
   }
 
-  // A lane looks up one line of each of its warp's boxes, a tile ahead. Lines without a row keep
-  // what they held, which reaches only results that are never written.
+  // A warp has two boxes of 32 lines.
   static AL_DEVICE void load_rows(const Params& p, Shared& shared, int warp) {
-    Sm90ProductSchedule schedule(p);
     PipelineState<Shared::kStages> at;
-    const int steps = Steps::count(p), first_box = warp * kWarpBoxes;
-    const auto box_row = [&](int i) { return p.is_sliced ? 0 : (first_box + i) * kWaveSize; };
-    const auto look_up = [&](const ProductTile& tile) {
-      return Array<int, kWarpBoxes>{tile.source(p, box_row(0) + lane_id()),
-                                    tile.source(p, box_row(1) + lane_id())};
-    };
-    ProductTile next = schedule.next(p);
-    auto next_sources = look_up(next);
+    const int first_box = warp * kWarpBoxes;
     if (p.follows_product) wait_for_prior_grid();
-    while (next.rows > 0) {
-      const int first_row = next.first_row, rows = next.rows;
-      const auto sources = next_sources;
-      AL_NO_UNROLL
-      for (int step = 0; step < steps; ++step, at.advance()) {
-        const uint32_t full = shared.barriers[at.stage].full.address();
-        const uint32_t lines = ptx::shared_address(&shared.stages[at.stage].a[warp]);
-        shared.barriers[at.stage].empty.wait(at.parity ^ 1);
-        constexpr int kBoxBytes = Shared::kBoxLines * Shared::kRowBytes;
-        if (p.has_a_map && ptx::elect_one()) {
-          const int boxes = (box_row(0) < rows) + (box_row(1) < rows);
+    for_each_tile(shared, [&](const ProductTile& tile, const Shared::Work& work, uint32_t parity) {
+      const int first_row = p.is_sliced ? 0 : first_box * kWaveSize, rows = tile.rows - first_row;
+      const int boxes = p.is_sliced ? kWarpBoxes : (rows > 0) + (rows > kWaveSize);
+      const int* const sources = &work.sources[first_box * kWaveSize];
+      work.has_sources.wait(parity);
+      const auto fill_stages = [&](auto copy) {
+        const Array<int, kWarpBoxes> mine{sources[lane_id()], sources[kWaveSize + lane_id()]};
+        AL_NO_UNROLL
+        for (int step = 0; step < Steps::count(p); ++step, at.advance()) {
+          const uint32_t full = shared.barriers[at.stage].full.address();
+          Array<const char*, kWarpBoxes> scales;
+          AL_UNROLL
+          for (int i = 0; i < kWarpBoxes; ++i)
+            scales[i] = p.a_scale.at(mine[i], Steps::scale_block(p, step, first_box + i));
+          shared.barriers[at.stage].empty.wait(at.parity ^ 1);
+          copy(ptx::shared_address(&shared.stages[at.stage].a[warp]), full, step);
+          AL_UNROLL
+          for (int i = 0; i < kWarpBoxes * kIsScaled; ++i) {
+            float* const to = &shared.scales[at.stage].a[(first_box + i) * kWaveSize + lane_id()];
+            if (i < boxes) ptx::copy_4_async(ptx::shared_address(to), scales[i]);
+          }
+          ptx::arrive_after_copies(full);
+        }
+      };
+      if (p.has_a_map) {
+        return fill_stages([&](uint32_t lines, uint32_t full, int step) {
+          if (!ptx::elect_one()) return;
           ptx::mbarrier_arrive_expecting(full, boxes * kBoxBytes);
           AL_UNROLL
           for (int i = 0; i < kWarpBoxes; ++i) {
-            const int x = Steps::first_byte(p, step, first_box + i) / 2, y = first_row + box_row(i);
+            const int x = step * Shared::kRowBytes / 2,
+                      y = tile.first_row + first_row + i * kWaveSize;
             if (i < boxes) ptx::tma_load(lines + i * kBoxBytes, p.a_map, full, x, y, 0);
           }
-        }
+        });
+      }
+      Array<Offsets, kWarpBoxes> offsets;
+      AL_UNROLL
+      for (int i = 0; i < 8 * kWarpBoxes; ++i)
+        offsets[i / 8][i % 8] =
+            uint32_t(sources[4 * i + lane_id() / 8]) * uint32_t(p.a.byte_stride[0] / 16);
+      fill_stages([&](uint32_t lines, uint32_t, int step) {
         AL_UNROLL
         for (int i = 0; i < kWarpBoxes; ++i) {
-          const int box = first_box + i;
-          if (!p.has_a_map && box_row(i) < rows)
-            gather(p, lines + i * kBoxBytes, sources[i], Steps::first_byte(p, step, box));
-          if (kIsScaled && sources[i] >= 0) {
-            float* const to = &shared.scales[at.stage].a[box * kWaveSize + lane_id()];
-            ptx::copy_4_async(ptx::shared_address(to),
-                              p.a_scale.at(sources[i], Steps::scale_block(p, step, box)));
-          }
+          if (i < boxes)
+            gather(p, lines + i * kBoxBytes, offsets[i], rows,
+                   Steps::first_byte(p, step, first_box + i));
         }
-        ptx::arrive_after_copies(shared.copied[at.stage].address());
-        if (step == 0) next_sources = look_up(next = schedule.next(p));
-      }
-    }
+      });
+    });
   }
 
-  // Eight lanes share a line.
-  static AL_DEVICE void gather(const Params& p, uint32_t box, int my_source, int first_byte) {
+  // Eight lanes share a line. A lookup or a branch for each copy would make this the slowest part
+  // of a stage.
+  using Offsets = Array<uint32_t, 8>;  // of a lane's rows, in units of 16 bytes
+  static AL_DEVICE void gather(const Params& p, uint32_t box, const Offsets& offsets, int rows,
+                               int first_byte) {
     const int chunk = lane_id() % 8, byte = first_byte + chunk * 16;
     const bool exists = byte < p.row_bytes;
-    const char* const column = p.a.data + (exists ? byte : 0);
+    const Halves* const column =
+        reinterpret_cast<const Halves*>(p.a.data + uint32_t(exists ? byte : 0));
+    const uint32_t to = box + SmemTileSw128::offset(lane_id() / 8, chunk);
     AL_UNROLL
     for (int i = 0; i < 8; ++i) {
-      const int line = 4 * i + lane_id() / 8, source = shuffle(my_source, line);
-      if (source >= 0) {
-        ptx::copy_16_async(box + SmemTileSw128::offset(line, chunk),
-                           column + uint32_t(source) * p.a.byte_stride[0], exists);
-      }
+      if (i == 2 && rows <= 8) break;
+      ptx::copy_16_async((to ^ i % 2 * 64) + 4 * i * Shared::kRowBytes, column + offsets[i],
+                         exists);
     }
   }
 };

@@ -1,13 +1,15 @@
 // The grouped product on Hopper: TMA and wgmma, for tiles of up to 128 rows and 256 columns.
 //
-// A persistent CTA has four producer warps and two consumer warpgroups, joined by a ring of four
-// stages. Bound by the weights' bytes up to some 200 rows an expert, and then by the tensor cores.
+// A persistent CTA has a producer warpgroup, two consumers, and one that writes a tile's results
+// while they multiply the next. Bound by the weights' bytes up to some 200 rows an expert, and then
+// by the tensor cores.
 #pragma once
 
 #include <algorithm>
 
 #include "experts/sm90/consumer.h"
 #include "experts/sm90/producer.h"
+#include "kernels/activation/activation.h"
 
 namespace aiter_like {
 
@@ -16,7 +18,8 @@ struct Sm90Product {
   using Params = Sm90ProductParams;
   using Shared = Sm90ProductShared;
   using Producer = Sm90ProductProducer<sizeof(W) == 1>;
-  static constexpr int kThreads = 3 * kWarpgroup, kRegisters = 65536 / kThreads / 8 * 8;
+  static constexpr int kThreads = 4 * kWarpgroup, kRegisters = 65536 / kThreads;
+  static constexpr int kConsumerWarps = 8, kEpilogueWarps = 4;
   static constexpr bool kStartsEarly = true;
   static constexpr int kPrefetchedPairs = 8, kPrefetchedBytes = 8 << 20;
 
@@ -47,31 +50,67 @@ struct Sm90Product {
       ptx::prefetch_run_to_l2(p.b.at(expert, thread / kPrefetchedPairs), p.row_bytes);
   }
 
+  // Each warp initialises a few, since that instruction serves one lane at a time.
+  static AL_DEVICE void init_barriers(const Params& p, Shared& shared, int warp) {
+    if (warp < Shared::kStages) {
+      shared.barriers[warp].full.init(Producer::arrivals(p));
+      shared.barriers[warp].empty.init(kConsumerWarps);
+    } else if (warp == Shared::kStages) {
+      shared.of_results.full.init(kConsumerWarps), shared.of_results.empty.init(kEpilogueWarps);
+      shared.wants_tile.init(1);
+    } else if (warp == Shared::kStages + 1) {
+      ptx::prefetch_tensor_map(p.b_map);
+      if (p.has_a_map) ptx::prefetch_tensor_map(p.a_map);
+    } else if (const int i = kThreads / kWaveSize - 1 - warp; i < Shared::kTiles) {
+      shared.work[i].has_tile.init(1), shared.work[i].has_sources.init(1);
+    }
+    ptx::fence_async_proxy();
+  }
+
+  static AL_DEVICE void write_results(const Params& p, Shared& shared, int warp) {
+    uint32_t parity = 0;
+    for_each_tile(shared, [&](const ProductTile& tile, auto&&...) {
+      shared.of_results.full.wait(parity);
+      shared.results.write<kEpilogueWarps>(p, tile, warp);
+      shared.of_results.empty.arrive_as_warp();
+      parity ^= 1;
+    });
+  }
+
   // After another product only `a` has to be waited for, so the ring fills with weights meanwhile.
   static AL_DEVICE void run(const Params& p, Shared& shared) {
     const int warp = uniform(wave_id());
-    if (warp < Shared::kStages && ptx::elect_one()) {
-      if (warp == 0) ptx::prefetch_tensor_map(p.b_map);
-      if (warp == 1 && p.has_a_map) ptx::prefetch_tensor_map(p.a_map);
-      Producer::init_barriers(p, shared, warp);
-      ptx::fence_async_proxy();
-    }
+    if (ptx::elect_one()) init_barriers(p, shared, warp);
     sync_block();
-    if (warp >= 4) prefetch_weights(p, (lane_id() * 8 + warp - 4) * gridDim.x + blockIdx.x);
+    if (warp >= 8) prefetch_weights(p, (lane_id() * 8 + warp - 8) * gridDim.x + blockIdx.x);
     if (!p.follows_product) wait_for_prior_grid();
     if (warp < 4) {
-      set_registers<kRegisters, 56>();
+      set_registers<kRegisters, 40>();
       if (warp == 0) {
+        Producer::schedule(p, shared);
+      } else if (warp == 1) {
         Producer::load_weights(p, shared);
-      } else if (warp <= Producer::kRowWarps) {
-        Producer::load_rows(p, shared, warp - 1);
       } else {
-        Producer::fence_copies(p, shared);
+        Producer::load_rows(p, shared, warp - 2);
       }
+    } else if (warp < 8) {
+      set_registers<kRegisters, 56>();
+      write_results(p, shared, warp - 4);
     } else {
-      set_registers<kRegisters, 224>();
-      Sm90ProductConsumer<W>(p, shared, warp - 4).run();
+      set_registers<kRegisters, 208>();
+      Sm90ProductConsumer<W>(p, shared, warp - 8).run();
     }
+  }
+};
+
+// Between two products with sliced-K. It lets the second in at once, to fetch its weights.
+struct Sm90ActivationBetweenProducts : GatedActivation<1> {
+  static constexpr bool kStartsEarly = true;
+
+  static AL_DEVICE void run(const ActivationParams& p) {
+    ptx::griddep_launch_dependents();
+    ptx::griddep_wait();
+    GatedActivation::run(p);
   }
 };
 

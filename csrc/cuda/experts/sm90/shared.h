@@ -16,11 +16,17 @@ struct Sm90ProductParams : ProductParams {
 };
 
 struct Sm90ProductShared {
-  static constexpr int kStages = 4, kSlabs = ProductParams::kSlabs;
+  static constexpr int kStages = 3, kSlabs = ProductParams::kSlabs;
   static constexpr int kLog2Lines = 7, kLines = 1 << kLog2Lines;
   static constexpr int kBoxLines = kLines / kSlabs;  // with sliced-K, each slab has its own
   static constexpr int kRowBytes = SmemTileSw128::kRowBytes;
   using Steps = ProductSteps<kRowBytes>;
+  using Results = StagedResults<kLines>;
+
+  // The scheduler is at most a tile ahead of the producers, they kStages ahead of the consumers,
+  // and those two ahead of the epilogue. So an entry is out of use before the ring returns to it.
+  static constexpr int kTiles = 8;
+  static_assert(kTiles > kStages + 3);
 
   struct Stage {
     SmemTileSw128 b[kSlabs];
@@ -31,29 +37,30 @@ struct Sm90ProductShared {
     float a[kLines], b[kSlabs];
   };
 
+  struct alignas(16) Work {
+    ProductTile tile;
+    int sources[kLines];  // the row of `a` for each line
+    Barrier has_tile, has_sources;
+  };
+
   Stage stages[kStages];
-  StagedResults results;
+  Results results;
   Scales scales[kStages];
-  StageBarriers barriers[kStages];
-  Barrier copied[kStages];  // a stage's cp.async copies have landed
+  Work work[kTiles];
+  StageBarriers barriers[kStages], of_results;
+  Barrier wants_tile;
 };
 
-// A block's tiles in turn. Every warp follows them for itself, with one load ahead.
-class Sm90ProductSchedule {
- public:
-  AL_DEVICE explicit Sm90ProductSchedule(const ProductParams& p)
-      : index_(blockIdx.x), group_(ProductTile::group_of(p, index_)) {}
-
-  AL_DEVICE ProductTile next(const ProductParams& p) {
-    const RowGroup group = move_words(group_, [](int word) { return uniform(word); });
-    const ProductTile tile = ProductTile::of(p, index_, group);
-    group_ = ProductTile::group_of(p, index_ += gridDim.x);
-    return tile;
+// Calls `use` with each of the block's tiles, its work, and the parity of that one's barriers.
+AL_DEVICE void for_each_tile(Sm90ProductShared& shared, auto use) {
+  for (PipelineState<Sm90ProductShared::kTiles> at;; at.advance()) {
+    const auto& work = shared.work[at.stage];
+    work.has_tile.wait(at.parity);
+    const ProductTile tile = move_words(work.tile, [](int word) { return uniform(word); });
+    if (tile.rows == 0) return;
+    use(tile, work, at.parity);
+    sync_wave();
   }
-
- private:
-  int index_;
-  RowGroup group_;
-};
+}
 
 }  // namespace aiter_like

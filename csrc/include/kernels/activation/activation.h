@@ -11,9 +11,10 @@ template <int kRuns>
 struct GatedActivation {
   static constexpr int kThreads = 256;
 
+  template <class Kernel = GatedActivation>
   static void launch(const ActivationParams& p, const Stream& stream) {
     const int runs = p.rows * p.row_runs.divisor;
-    launch_kernel<GatedActivation>({ceil_div(runs, kThreads * kRuns)}, p, stream);
+    launch_kernel<Kernel>({ceil_div(runs, kThreads * kRuns)}, p, stream);
   }
 
   static AL_DEVICE void run(const ActivationParams& p) {

@@ -25,6 +25,10 @@ AL_DEVICE Runs<kRuns> widen_as(DType dtype, const Array<Halves, kRuns>& bits) {
                                                      : widen(bit_cast<Packed<fp16, kCount>>(bits)));
 }
 
+AL_DEVICE Floats<kActivationRun> widen_as(DType dtype, Halves bits) {
+  return widen_as<1>(dtype, Array<Halves, 1>{bits})[0];
+}
+
 template <int kCount>
 AL_DEVICE Packed<bf16, kCount> narrow_as(DType dtype, const Floats<kCount>& values) {
   return dtype == DType::kBF16 ? narrow<bf16>(values)

@@ -9,9 +9,7 @@
 namespace aiter_like {
 
 void launch(const SortParams& p, const Stream& stream) { SortPairs::launch(p, stream); }
-void launch(const ActivationParams& p, const Stream& stream) {
-  GatedActivation<1>::launch(p, stream);
-}
+
 void launch(const WeightedSumParams& p, const Stream& stream) { WeightedSum::launch(p, stream); }
 
 }  // namespace aiter_like

@@ -7,62 +7,69 @@
 
 namespace aiter_like {
 
-// Lines of 256 results. Their runs are swizzled, so that a column of eight lines meets all banks.
+// Rows of 256 results. Their runs are swizzled, so that a column of eight rows meets all banks.
+template <int kRows>
 struct StagedResults {
-  static constexpr int kWaves = 8, kWaveLines = 8, kLines = kWaves * kWaveLines;
-  static constexpr int kLineRuns = ProductParams::kTileColumns / kActivationRun;
+  static constexpr int kRowRuns = ProductParams::kTileColumns / kActivationRun;
 
-  Halves runs[kLines][kLineRuns];
+  Halves runs[kRows][kRowRuns];
 
-  AL_DEVICE Halves& at(int line, int run) { return runs[line][run ^ line % 8]; }
+  AL_DEVICE Halves& at(uint32_t row, int run) { return runs[row][run ^ row % 8]; }
 
-  // Writes out a wave's lines, which hold the tile's rows from `first` on. Sixteen lanes share a
-  // line, and each takes a run from either half of it.
-  AL_DEVICE void write(const ProductParams& p, const ProductTile& tile, int wave, int first) {
-    constexpr int kLanes = kLineRuns / 2, kAtOnce = kWaveSize / kLanes;
-    constexpr int kRuns = kWaveLines / kAtOnce, kSlabRuns = kLineRuns / ProductParams::kSlabs;
-    if (first >= tile.rows) return;
-    const int lane = lane_id() % kLanes, line = lane_id() / kLanes;
-    const bool is_interleaved = p.is_gated && p.gating.is_interleaved;
-    Array<Array<Halves, kRuns>, 2> bits;
-    Array<int, 2> columns;
+  // For one of kWaves. Sixteen lanes share a row, and each takes a run from either half of it.
+  template <int kWaves>
+  AL_DEVICE void write(const ProductParams& p, const ProductTile& tile, int wave) {
+    constexpr int kLanes = kRowRuns / 2, kSlabRuns = kRowRuns / ProductParams::kSlabs;
+    constexpr int kWaveRows = kWaveSize / kLanes, kStep = kWaves * kWaveRows;
+    const int lane = lane_id() % kLanes, my_row = lane_id() / kLanes;
+    Array<int, 2> sources, columns;
     AL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int run = is_interleaved ? 2 * lane + half : half * kLanes + lane;
+      const int run =
+          p.is_gated && p.gating.is_interleaved ? 2 * lane + half : half * kLanes + lane;
+      sources[half] = run;
       columns[half] = p.is_sliced && run >= kSlabRuns
                           ? p.columns
                           : tile.slab_row(p, run / kSlabRuns) + run % kSlabRuns * kActivationRun;
-      AL_UNROLL
-      for (int r = 0; r < kRuns; ++r)
-        bits[half][r] = at(wave * kWaveLines + r * kAtOnce + line, run);
     }
     if (p.bias) [[unlikely]] {
       AL_UNROLL
       for (int half = 0; half < 2; ++half) {
         const int column = min(columns[half], p.columns - kActivationRun);
-        const auto bias = widen_as<1>(p.dtype, {load_halves(p.bias.at(tile.expert), column)});
-        AL_UNROLL
-        for (int r = 0; r < kRuns; ++r)
-          bits[half][r] = narrow_as(p.dtype, widen_as<1>(p.dtype, {bits[half][r]})[0] + bias[0]);
+        const auto bias = widen_as(p.dtype, load_halves(p.bias.at(tile.expert), column));
+        AL_NO_UNROLL
+        for (int row = wave * kWaveRows + my_row; row < tile.rows; row += kStep) {
+          Halves& run = at(row, sources[half]);
+          run = narrow_as(p.dtype, widen_as(p.dtype, run) + bias);
+        }
       }
     }
-    Array<RunPlace, kRuns> places;
-    AL_UNROLL
-    for (int r = 0; r < kRuns; ++r) {
-      const int row = first + r * kAtOnce + line;
-      places[r] = {
-          tile.first_row + row, (tile.column_tile * kLanes + lane) * kActivationRun,
-          row < tile.rows && columns[0] < p.columns && (!p.is_gated || columns[1] < p.columns)};
-    }
     if (p.is_gated) {
-      const auto values = gated(p.gating, widen_as(p.dtype, bits[0]), widen_as(p.dtype, bits[1]));
-      return write_runs(p.out, values, places);
-    }
-    AL_UNROLL
-    for (int r = 0; r < kRuns; ++r) {
-      bf16* const row = p.out.values.at<bf16>(places[r].row);
-      if (places[r].exists) store(row + columns[0], bits[0][r]);
-      if (places[r].exists && columns[1] < p.columns) store(row + columns[1], bits[1][r]);
+      AL_NO_UNROLL
+      for (int first = wave * kWaveRows; first < tile.rows; first += kStep) {
+        const int row = first + my_row;
+        const auto values = gated<1>(p.gating, {widen_as(p.dtype, at(row, sources[0]))},
+                                     {widen_as(p.dtype, at(row, sources[1]))});
+        const RunPlace place{tile.first_row + row,
+                             (tile.column_tile * kLanes + lane) * kActivationRun,
+                             row < tile.rows && columns[1] < p.columns};
+        write_runs<1>(p.out, values, {place});
+      }
+    } else {
+      constexpr int kAtOnce = 2;
+      AL_NO_UNROLL
+      for (int first = wave * kWaveRows; first < tile.rows; first += kAtOnce * kStep) {
+        Array<Halves, 2 * kAtOnce> bits;
+        AL_UNROLL
+        for (int i = 0; i < 2 * kAtOnce; ++i)
+          bits[i] = at(first + i / 2 * kStep + my_row, sources[i % 2]);
+        AL_UNROLL
+        for (int i = 0; i < 2 * kAtOnce; ++i) {
+          const int row = first + i / 2 * kStep + my_row;
+          if (row < tile.rows && columns[i % 2] < p.columns)
+            store(p.out.values.at<bf16>(tile.first_row + row) + columns[i % 2], bits[i]);
+        }
+      }
     }
   }
 };

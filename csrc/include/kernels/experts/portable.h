@@ -18,13 +18,13 @@ struct PortableProduct {
   using Params = ProductParams;
   using Matrix = WaveMatrix<X>;
 
-  static constexpr int kThreads = StagedResults::kWaves * kWaveSize;
+  static constexpr int kWaves = 8, kThreads = kWaves * kWaveSize;
   static constexpr bool kIsScaled = sizeof(W) == 1, kIsWidened = sizeof(W) < sizeof(X);
   static constexpr int kSlabs = Params::kSlabs, kSlabRows = Params::kSlabRows;
   static constexpr int kLines = 1 << kLog2PortableTileRows, kRowGroups = kLines / Matrix::kRows;
   static constexpr int kChunks = 8, kTerms = kChunks * Matrix::kTerms;  // of a line
   static constexpr int kPitch = kTerms + Matrix::kPadding, kAtOnce = kThreads / kChunks;
-  static_assert(kRowGroups == kSlabs && kLines == StagedResults::kLines);
+  static_assert(kRowGroups == kSlabs);
 
   using Steps = ProductSteps<kTerms * sizeof(W)>;
   using Chunk = Packed<W, Matrix::kTerms>;
@@ -36,7 +36,7 @@ struct PortableProduct {
       alignas(16) X b[Params::kTileColumns][kPitch], a[kLines][kPitch];
       float a_scales[kLines], b_scales[kSlabs];
     } stage;
-    StagedResults results;
+    StagedResults<kLines> results;
     float slices[kSlabs][Matrix::kRows][kSlabRows];
   };
 
@@ -51,7 +51,7 @@ struct PortableProduct {
       AL_UNROLL
       for (int i = 0; i < kOfA; ++i) {
         const int row = p.is_sliced ? line(i) % Matrix::kRows : line(i);
-        sources_[i] = tile.source(p, min(row, tile.rows - 1));
+        sources_[i] = tile.source(p, row);
       }
     }
 
@@ -157,7 +157,7 @@ struct PortableProduct {
   }
 
   static AL_DEVICE void run(const Params& p, Shared& shared) {
-    const ProductTile tile = ProductTile::of(p, blockIdx.x, ProductTile::group_of(p, blockIdx.x));
+    const ProductTile tile = ProductTile::at(p, blockIdx.x);
     if (tile.rows == 0) return;
     const int wave = uniform(wave_id()), steps = Steps::count(p);
     Loader loader(p, tile);
@@ -184,7 +184,7 @@ struct PortableProduct {
       }
     }
     sync_block();
-    shared.results.write(p, tile, wave, wave * StagedResults::kWaveLines);
+    shared.results.template write<kWaves>(p, tile, wave);
   }
 };
 

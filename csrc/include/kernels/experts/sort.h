@@ -1,7 +1,8 @@
 // Sorts the pairs by expert and lists their tiles, while the launch's other blocks quantise x.
 //
-// Each sorting block places a range of pairs. It counts all of them for itself, so that no block
-// waits for another: those before its range, those of each of its ranking waves, and those after.
+// Each sorting block places a range of pairs. It needs the experts' counts before that range, in
+// each of its ranking waves' parts, and after. If the pairs are few it counts all of them itself.
+// Otherwise a first launch has counted each block's range.
 #pragma once
 
 #include <algorithm>
@@ -13,11 +14,13 @@
 namespace aiter_like {
 
 struct SortPairs {
-  static constexpr int kThreads = 512, kMinBlocks = 2, kRankingWaves = 8, kMostBlocks = 64;
+  static constexpr int kThreads = 512, kMinBlocks = 2, kRankingWaves = 8;
   static constexpr int kRuns = 4;  // of x, for a thread
 
   struct Params : SortParams {
+    FastDiv by_experts;
     int sorting_blocks, log2_wave_pairs;
+    bool only_counts;
   };
 
   struct Shared {
@@ -26,11 +29,14 @@ struct SortPairs {
   };
 
   static void launch(const SortParams& p, const Stream& stream) {
-    Params params{p, 1, 5 + (kWaveSize > 32)};
+    Params params{p, FastDiv::by(p.experts), 1, 5 + (kWaveSize > 32), true};
     while ((params.sorting_blocks = ceil_div(p.pairs, kRankingWaves << params.log2_wave_pairs)) >
-           std::min(kMostBlocks, ceil_div(stream.compute_units, 2))) {
+           std::min(Params::kMostBlocks, ceil_div(stream.compute_units, 2))) {
       ++params.log2_wave_pairs;
     }
+    if (p.pairs > Params::kFewPairs)
+      launch_kernel<SortPairs>({params.sorting_blocks}, params, stream);
+    params.only_counts = false;
     const int runs = p.quantized.values ? p.tokens * p.row_runs.divisor : 0;
     launch_kernel<SortPairs>({params.sorting_blocks + ceil_div(runs, kThreads * kRuns)}, params,
                              stream);
@@ -48,11 +54,17 @@ struct SortPairs {
   }
 
   static AL_DEVICE void count(const Params& p, Shared& shared, int begin) {
-    constexpr int kAtOnce = 8;
-    for (int first = threadIdx.x; first < p.pairs; first += kAtOnce * kThreads) {
+    constexpr int kAtOnce = 4;
+    const bool counts_all = p.pairs <= Params::kFewPairs;
+    const int end =
+        counts_all ? p.pairs : min(begin + (kRankingWaves << p.log2_wave_pairs), p.pairs);
+    for (int first = (counts_all ? 0 : begin) + threadIdx.x; first < end;
+         first += kAtOnce * kThreads) {
       Array<PendingIndex, kAtOnce> ids;
       AL_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) ids[i] = p.request(first + i * kThreads);
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i * kThreads < end) ids[i] = p.request(first + i * kThreads);
+      }
       AL_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
         const int wave = (first + i * kThreads - begin) >> p.log2_wave_pairs;
@@ -60,6 +72,30 @@ struct SortPairs {
         if (expert >= 0)
           atomicAdd(&shared.counts[min(max(wave, -1), kRankingWaves) + 1][expert], 1);
       }
+    }
+    if (counts_all || p.only_counts) return;
+    const int entries = p.sorting_blocks * p.experts;
+    for (int first = threadIdx.x; first < entries; first += kAtOnce * kThreads) {
+      Array<int, kAtOnce> counts;
+      AL_UNROLL
+      for (int i = 0; i < kAtOnce; ++i)
+        counts[i] = p.block_counts[min(first + i * kThreads, entries - 1)];
+      AL_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const auto [block, expert] = p.by_experts.divmod(first + i * kThreads);
+        if (block < p.sorting_blocks && block != int(blockIdx.x))
+          atomicAdd(&shared.counts[block < int(blockIdx.x) ? 0 : kRankingWaves + 1][expert],
+                    counts[i]);
+      }
+    }
+  }
+
+  static AL_DEVICE void save_counts(const Params& p, const Shared& shared) {
+    for (int expert = threadIdx.x; expert < p.experts; expert += kThreads) {
+      int count = 0;
+      AL_UNROLL
+      for (int i = 1; i <= kRankingWaves; ++i) count += shared.counts[i][expert];
+      p.block_counts[blockIdx.x * p.experts + expert] = count;
     }
   }
 
@@ -93,6 +129,7 @@ struct SortPairs {
       sync_block();
     }
     if (blockIdx.x > 0) return;
+    if (threadIdx.x < 2) p.claimed_tiles[threadIdx.x] = 0;
     for (int tile = tiles_before + threadIdx.x; tile < p.tiles; tile += kThreads)
       p.groups[tile] = {};
   }
@@ -127,6 +164,7 @@ struct SortPairs {
     sync_block();
     count(p, shared, begin);
     sync_block();
+    if (p.only_counts) return save_counts(p, shared);
     scan(p, shared);
     if (wave_id() >= kRankingWaves) return;
     const int end = min(first + (1 << p.log2_wave_pairs), p.pairs);

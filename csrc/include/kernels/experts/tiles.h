@@ -9,9 +9,8 @@ namespace aiter_like {
 // One without rows is past the last.
 struct ProductTile {
   int expert, first_row, rows, column_tile;
-  bool is_alone;  // no other tile reads the same weights
+  int is_alone;  // no other tile reads the same weights
 
-  // Apart from `of`, so that a kernel can request it early.
   static AL_DEVICE RowGroup group_of(const ProductParams& p, int index) {
     const int tile = p.column_tiles.div(index);
     if (tile >= p.tiles) return {};
@@ -22,13 +21,13 @@ struct ProductTile {
     return {0, first_row, rows, first_tile};
   }
 
-  // A group's tiles go column by column. Each column starts at a different one, lest a persistent
-  // block get the short last tile every time.
-  static AL_DEVICE ProductTile of(const ProductParams& p, int index, const RowGroup& group) {
+  // A group's tiles go column by column.
+  static AL_DEVICE ProductTile at(const ProductParams& p, int index) {
+    const RowGroup group = group_of(p, index);
     const uint32_t tiles = max(group.rows - 1, 0) >> p.log2_tile_rows;
     const uint32_t nth = index - group.first_tile * p.column_tiles.divisor;
     const uint32_t column = nth / (tiles + 1);
-    const int before = (nth + count_lanes(column)) % (tiles + 1) << p.log2_tile_rows;
+    const int before = nth % (tiles + 1) << p.log2_tile_rows;
     return {group.expert, group.first_row + before, min(group.rows - before, 1 << p.log2_tile_rows),
             int(column), tiles == 0};
   }
@@ -41,9 +40,10 @@ struct ProductTile {
     return (column_tile * 2 + slab % 2) * kRows + slab / 2 * (p.columns / 2);
   }
 
-  // Which row of `a` a row of the tile is, or -1.
+  // Which row of `a` a row of the tile is. Those past its last repeat that.
   AL_DEVICE int source(const ProductParams& p, int row) const {
-    return row >= rows ? -1 : p.gather ? p.gather[first_row + row] : first_row + row;
+    row = first_row + min(row, rows - 1);
+    return p.gather ? p.gather[row] : row;
   }
 
   // A slab's scales. Past the last row of b they are those of the last.

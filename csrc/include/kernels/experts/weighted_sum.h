@@ -34,7 +34,7 @@ struct WeightedSum {
       }
       AL_UNROLL
       for (int i = 0; i < kAtOnce; ++i)  // the weight of padding may be NaN
-        sums = sums + widen_as<1>(p.out.dtype, {bits[i]})[0] * (rows[i] >= 0 ? weights[i] : 0.f);
+        sums = sums + widen_as(p.out.dtype, bits[i]) * (rows[i] >= 0 ? weights[i] : 0.f);
     }
     if (exists) store(p.out.at<bf16>(token) + column, narrow_as(p.out.dtype, sums));
   }
