@@ -13,8 +13,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 import aiter_like
-from aiter_like.ops.moe.experts import moe_experts
-from aiter_like.ops.moe.routing import moe_route
 from aiter_like.testing import relative_error
 
 HIDDEN, INNER, EXPERTS, TOP_K, MAX_TOKENS = 256, 128, 16, 4, 32
@@ -24,12 +22,14 @@ def moe_layer(
     a2a: aiter_like.MoeAlltoAll, x: Tensor, router: Tensor, w1: Tensor, w2: Tensor, first: int
 ) -> Tensor:
     """`w1` and `w2` are this rank's experts, which start at the model's expert `first`."""
-    weights, ids = moe_route(x.float() @ router, TOP_K)
+    weights, ids = aiter_like.moe_route(x.float() @ router, TOP_K)
     received = a2a.dispatch(
         ids, [x, ids, weights], MAX_TOKENS, invalid_token_expert_id=-1, expert_id_payload_index=1
     )
     x, ids, weights = (tensor.flatten(0, 1) for tensor in received)  # unused rows have ids of -1
-    computed = moe_experts(x, w1, w2, weights, ids, first_expert=first, num_experts=EXPERTS)
+    computed = aiter_like.moe_experts(
+        x, w1, w2, weights, ids, first_expert=first, num_experts=EXPERTS
+    )
     return a2a.combine(computed.view(a2a.ep_size, MAX_TOKENS, HIDDEN), MAX_TOKENS)
 
 
