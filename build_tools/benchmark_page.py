@@ -31,6 +31,7 @@ _GROUPS = {
     ("further", "MLA on the fused op's cache"): "mla-fused-*",
     ("further", "Custom masks"): "mask-*",
     ("further", "Heads of 512"): "wide-*",
+    ("further", "An NVFP4 cache"): "nvfp4-*",
     ("further", "GQA"): "prefill1* decode-b512-l128 mixed-63+512",
     ("further", "MLA"): "mla-b*-l[0-9]* mla-*ramp* sparse5* indexer-b*",
     ("further", "A decode step, and planning one"): "step-* plan-*",

@@ -33,11 +33,21 @@ from aiter_like.testing.attention.cases import (
     run_and_check_attention,
     run_attention,
     score_error,
+    with_group_scales,
 )
 from aiter_like.testing.attention.long_context import KINDS, long_gqa_arguments
+from aiter_like.testing.attention.reference import width_of
+from aiter_like.testing.formats import FP4
 from aiter_like.testing.mla.cases import Arguments, assert_attention_matches
 
-_BEYOND_FLASHINFER_ROWS = {"causal", "window_left", "logits_soft_cap", "sinks", "q_scale"}
+_BEYOND_FLASHINFER_ROWS = {
+    "causal",
+    "window_left",
+    "logits_soft_cap",
+    "sinks",
+    "q_scale",
+    "k_group_scale",
+}
 
 
 def _workspace() -> torch.Tensor:
@@ -105,7 +115,8 @@ def _planned(a: Arguments, **changes: Any) -> Work:
 
 def _workload(a: Arguments, kv_lens: Sequence[int], q_lens: Sequence[int]) -> Workload:
     q, k, v = (a[name] for name in (("q", "k", "v") if "k" in a else ("q", "k_cache", "v_cache")))
-    heads, kv_heads, width = q.shape[1], k.shape[-2], k.shape[-1] + v.shape[-1]
+    heads, kv_heads, width = q.shape[1], k.shape[-2], width_of(k) + width_of(v)
+    stored = k, v, *(a[name] for name in ("k_group_scale", "v_group_scale") if name in a)
     window = a["window_left"] + 1 if "window_left" in a else max(kv_lens)
     pairs = keys_read = 0
     for keys, queries in zip(kv_lens, q_lens, strict=True):
@@ -121,12 +132,12 @@ def _workload(a: Arguments, kv_lens: Sequence[int], q_lens: Sequence[int]) -> Wo
         assert result[0].isfinite().all(), "the output is not finite"
         assert_attention_matches([x[tokens] for x in result], expected(), score_error(a))
 
-    shape = f"{heads}/{kv_heads} x {k.shape[-1]}"
+    shape = f"{heads}/{kv_heads} x {width_of(k)}"
     return Workload(
         run=_planned(a),
         check=check,
-        bytes_read=keys_read * kv_heads * width * k.itemsize + q.nbytes,
-        bytes_written=len(q) * heads * v.shape[-1] * 2,
+        bytes_read=keys_read * kv_heads * sum(x.shape[-1] * x.itemsize for x in stored) + q.nbytes,
+        bytes_written=len(q) * heads * width_of(v) * 2,
         flops=2 * pairs * heads * width,
         peers=_peers(a, has_prefill=max(q_lens) > 64),
         work=in_words(
@@ -149,6 +160,7 @@ def attention(
     heads: int = 32,
     kv_heads: int = 8,
     fp8: Literal["cache", "all"] | None = None,
+    is_nvfp4: bool = False,
     has_sinks: bool = False,
     variants: Sequence[Literal["no plan", "invariant"]] = (),
     **options: Any,
@@ -168,6 +180,8 @@ def attention(
         has_fp8_queries=fp8 == "all", **options,
     )  # fmt: skip
     clear_nan(*(a[name] for name in a.keys() & {"k", "v", "k_cache", "v_cache"}))
+    if is_nvfp4:
+        a = with_group_scales(a, FP4)
     others: dict[str, Work] = {}
     if "no plan" in variants:
         others["no plan"] = partial(getattr(aiter_like, op_name(a)), **a)
@@ -350,6 +364,8 @@ ROWS = [
     _row("prefill-fp8cache-chunk", [32768], 2048, fp8="cache"),
     _row("prefill-fp8cache-short", uneven(64, 32, 512), None, fp8="cache"),
     _mixed("mixed-fp8cache-128+2048", *_MIXED["128+2048"], fp8="cache"),
+    _row("nvfp4-decode", _DECODES, is_nvfp4=True),
+    _row("nvfp4-prefill", _PROMPTS, None, is_nvfp4=True),
 
     _row("prefill128-b16-l1024", [1024] * 16, None, page_size=None, target=270),
     _row("prefill128-b1-l16384", [16384], None, page_size=None, target=3400),

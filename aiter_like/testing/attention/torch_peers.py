@@ -12,7 +12,7 @@ from aiter_like.bench.timing import Work
 from aiter_like.testing.mla.cases import Arguments
 
 # Of the tiles that fit in shared memory with heads of 512. FlexAttention's own choice does not.
-_WIDE_TILES = {"BLOCK_M": 64, "BLOCK_N": 32, "num_stages": 2, "num_warps": 8}
+_WIDE_TILES: Any = {"BLOCK_M": 64, "BLOCK_N": 32, "num_stages": 2, "num_warps": 8}
 
 
 def _operands(a: Arguments) -> list[Tensor]:
