@@ -43,6 +43,14 @@ struct Route {
     return bit_cast<float>(key ^ (int(~key) >> 31 | 0x80000000));
   }
 
+  using Two = Array<uint32_t, 2>;
+
+  struct BestTwo {
+    AL_DEVICE Two operator()(Two a, Two b) const {
+      return {max(a[0], b[0]), max(min(a[0], b[0]), max(a[1], b[1]))};
+    }
+  };
+
   // A few lanes share a group, and find its two best keys.
   static AL_DEVICE void keep_best_groups(const RoutingParams& p, Keys& keys, Token& token) {
     const int log2_lanes = __clz(2 * p.groups - 1) - __clz(kWaveSize), lanes = 1 << log2_lanes;
@@ -54,16 +62,13 @@ struct Route {
       token.keys[expert(i) + groups[i]] = keys[i];
     }
     sync_wave();
-    using Two = Array<uint32_t, 2>;
-    const auto best_two = [](Two a, Two b) {
-      return Two{max(a[0], b[0]), max(min(a[0], b[0]), max(a[1], b[1]))};
-    };
+
     Two best{};
     if (group < p.groups) {
       for (int i = lane_id() % lanes; i < size; i += lanes)
-        best = best_two(best, {token.keys[group * (size + 1) + i], kOut});
+        best = BestTwo{}(best, {token.keys[group * (size + 1) + i], kOut});
     }
-    best = subwarp_reduce<kWaveSize / 2>(best, best_two, lanes);
+    best = subwarp_reduce<kWaveSize / 2>(best, BestTwo{}, lanes);
     const uint32_t worth =
         p.bias && size > 1 ? key_of(value_of(best[0]) + value_of(best[1])) : best[0];
     int rank = 0;
