@@ -88,16 +88,18 @@ def test_paged_decode_on_fp8_bytes_with_heads_first(device):
     a = attention_arguments(device, [40, 0, 9], flat=True, cache_dtype=aiter.dtypes.fp8, **options)
     out, caches = torch.empty_like(a["q"]), (a["k_cache"], a["v_cache"])
 
-    def run(name):
+    def run(name, last_page_lens=(a["kv_lens"] - 1) % 16 + 1):
         return aiter.paged_attention_ragged(
             out, out[:0], a["q"], *(raw(cache).transpose(1, 2) for cache in caches), 0.2,
-            a["kv_indptr"], a["page_table"], (a["kv_lens"] - 1) % 16 + 1, 16, 1, None, name, "HND",
+            a["kv_indptr"], a["page_table"], last_page_lens, 16, 1, None, name, "HND",
             3.0, k_scale, v_scale,
         )  # fmt: skip
 
     exact.assert_output_matches(run("fp8"), expected_attention(a))
     with pytest.raises(ValueError, match="kv_cache_dtype must be 'fp8' or 'fp8_e4m3', got 'auto'"):
         run("auto")
+    with pytest.raises(ValueError, match="pages of 16 keys need kv_last_page_lens, got None"):
+        run("fp8", None)
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,8 @@ def paged_attention_ragged(
     page_size = token_major(op, kv_cache_layout, key_cache)[0].shape[1]
     if block_size != page_size:
         raise ValueError(f"{op}: block_size must be the cache's {page_size}, got {block_size}")
+    if kv_last_page_lens is None and page_size != 1:
+        raise ValueError(f"{op}: pages of {page_size} keys need kv_last_page_lens, got None")
     last_page_lens = None if page_size == 1 else kv_last_page_lens
     _decode(
         op, query, (key_cache, value_cache), kv_cache_dtype, kv_cache_layout, k_scale, v_scale, mtp,
