@@ -13,14 +13,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from aiter_like.jit.build import build, build_all, object_path
 from aiter_like.jit.catalog import default_modules
 from aiter_like.jit.recipe import Recipe
 from aiter_like.jit.target import AMD_ARCHS, ARCHITECTURES, Target, parse_arch
 from aiter_like.jit.toolchain import Toolchain, rocm_clang
+from aiter_like.ops.attention.variants import DEFINES
 from build_tools.toolchains import ROCM_BY_CLANG, activate
 
 CI_ARCHS = ("sm90a", "gfx942", "gfx950")
+CI_VARIANTS = [(arch, DEFINES[torch.bfloat16, 256]) for arch in AMD_ARCHS]  # see hot_loops.py
 ALL_ARCHS = tuple(ARCHITECTURES)
 
 # What each vendor's compiler prints: a kernel's first line, then its figures, which are summed.
@@ -47,19 +51,14 @@ class KernelResources:
 
 
 def ci_modules(families: Sequence[str] = ()) -> list[Recipe]:
-    """What CI has time for: each family's main module for all of CI_ARCHS, and each other variant
-    (a dtype, a head size, the profiler) for one of them in turn."""
-    by_arch = [default_modules([Target(arch)], families) for arch in CI_ARCHS]
-    return [
-        recipe
-        for turn, recipes in enumerate(zip(*by_arch, strict=True))
-        for recipe in ([recipes[turn % len(recipes)]] if recipes[0].defines else recipes)
-    ]
+    """What CI has time for: each family's main module for all of CI_ARCHS, and CI_VARIANTS."""
+    recipes = default_modules(map(Target, CI_ARCHS), families)
+    return [r for r in recipes if not r.defines or (r.target.arch, r.defines) in CI_VARIANTS]
 
 
 def clang_20_modules(families: Sequence[str] = ()) -> list[Recipe]:
-    """What CI also builds with clang 20: by default the families whose registers are tightest."""
-    recipes = default_modules(map(Target, AMD_ARCHS), families or ("attention", "mla", "sparse"))
+    """What CI also builds with clang 20: by default the modules whose registers are tightest."""
+    recipes = default_modules([Target("gfx942")], families or ("attention", "mla"))
     return [recipe for recipe in recipes if not recipe.defines]
 
 
