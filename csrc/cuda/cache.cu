@@ -12,9 +12,8 @@ void launch(const FusedMLACacheParams& p, const Stream& stream) {
 }
 
 void launch(const GatherCacheParams& p, const Stream& stream) {
-  with_16bit_type(p.out.dtype, [&]<class X>(X) {
-    GatherCache<X, SubwarpRow<16, 4>, 128, 9>::launch(p, stream);
-  });
+  with_16bit_type(p.out.dtype,
+                  [&]<class X>(X) { GatherCache<X, SubwarpRow<8, 8>, 128, 7>::launch(p, stream); });
 }
 
 }  // namespace aiter_like

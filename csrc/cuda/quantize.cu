@@ -5,9 +5,7 @@
 namespace aiter_like {
 
 // Measured on an H100.
-void launch(const GroupQuantParams& p, const Stream& stream) {
-  launch_group_quant<128, 2>(p, stream);
-}
+void launch(const GroupQuantParams& p, const Stream& stream) { launch_group_quant<128>(p, stream); }
 
 void launch(const GatherQuantizedParams& p, const Stream& stream) {
   GatherQuantized<128, 64, 4>::launch(p, stream);

@@ -5,9 +5,7 @@
 namespace aiter_like {
 
 // Not measured.
-void launch(const GroupQuantParams& p, const Stream& stream) {
-  launch_group_quant<256, 2>(p, stream);
-}
+void launch(const GroupQuantParams& p, const Stream& stream) { launch_group_quant<256>(p, stream); }
 
 void launch(const GatherQuantizedParams& p, const Stream& stream) {
   GatherQuantized<256, 128, 4>::launch(p, stream);

@@ -42,24 +42,23 @@ GroupScales one_heads_scales(const Strided<3>& scales) {
 }
 
 // `input` is [tokens, (heads,) width].
-Side side_of(const TensorView& input, const QuantizedRuns& quantized, const GroupScales& scales,
-             int log2_group) {
+Side side_of(const Call& call, const TensorView& input, const QuantizedRuns& quantized,
+             const GroupScales& scales, int log2_group) {
   return {.input = strided<2>(with_head_axis(input)),
           .quantized = quantized,
           .scales = scales,
-          .width = int(std::min(input.size(-1), kMaxCount)),
+          .width = call.count("the width", input.size(-1)),
           .log2_group_size = log2_group};
 }
 
 // Fills in the rest of `p`, once its sides and tail are set.
 void launch_group_quant(const Call& call, GroupQuantParams p, int64_t tokens, int64_t heads,
                         float least_amax, bool rounds_up) {
-  for (Side& side : p.sides) {
-    const int64_t width = round_up(int64_t{side.width} + p.tail_width, 1 << side.log2_group_size);
-    side.row_runs = FastDiv::by(call.count("the width", width + 1) / kQuantizedRun);
-    side.quantized.is_aligned &= has_16_byte_rows(p.tail_out);
-    call.count("tokens * heads * width / 16", tokens * heads * side.row_runs.divisor);
-  }
+  const int log2_group = std::max(p.sides[0].log2_group_size, p.sides[1].log2_group_size);
+  const int64_t width = int64_t{std::max(p.sides[0].width, p.sides[1].width)} + p.tail_width;
+  p.row_runs = FastDiv::by(round_up(width, 1 << log2_group) / kQuantizedRun);
+  call.count("tokens * heads * width / 16", tokens * heads * p.row_runs.divisor);
+  p.sides[0].quantized.is_aligned &= has_16_byte_rows(p.tail_out);
   p.rule = ScaleRule::for_dtype(p.sides[0].quantized.dtype, least_amax, rounds_up);
   p.heads = FastDiv::by(heads);
   p.tokens = heads ? int(tokens) : 0;
@@ -95,7 +94,7 @@ void dynamic_per_group_scaled_quant(const Call& call, const TensorView& out,
   const TensorView written =
       written_scales(as_rows(scales), rows, width, group_size, shuffle_scale);
   const GroupQuantParams p{
-      .sides = {side_of(as_rows(input), runs_of({strided<2>(as_rows(out).unsqueeze(1))}),
+      .sides = {side_of(call, as_rows(input), runs_of({strided<2>(as_rows(out).unsqueeze(1))}),
                         group_scales(written.unsqueeze(1)), log2_group)},
       .token_limit = num_rows ? num_rows->as<int32_t>() : nullptr,
       .limit_factor = call.count("num_rows_factor", num_rows_factor),
@@ -132,7 +131,8 @@ AL_OP(quantize_and_cache_mla, const TensorView& kv_c, const OptionalTensor& k_pe
   if (scales_are_transposed) scales.fifth = 1, scales.second = groups / 4;
   const QuantizedRows values{pages.field(ckv_block, ckv_offset, ckv_row, is_fp4 ? kE2M1x2 : kE4M3)};
   const GroupQuantParams p{
-      .sides = {side_of(kv_c, runs_of(values), scales, std::countr_zero(uint64_t(group_size)))},
+      .sides = {side_of(call, kv_c, runs_of(values), scales,
+                        std::countr_zero(uint64_t(group_size)))},
       .tail = strided<1>(k_pe),
       .tail_out = pages.field(kpe_block, kpe_offset, kpe_row, is_fp4 ? kE4M3 : kBF16),
       .placement = {leading_slots(call, slot_mapping, kv_cache, tokens)},
@@ -208,7 +208,7 @@ void quantize_kv(const Call& call, const Placement& placement, int64_t tokens,
                  " must be None with a scale for each token and head");
     cache.dtype = stored;
     p.sides[i] =
-        side_of(input,
+        side_of(call, input,
                 is_transposed ? transposed_runs(cache, i == 0, pages, page_size, heads, width)
                               : dense_runs(strided<3>(cache)),
                 group_scales(scales), std::bit_width(uint64_t(is_nvfp4 ? 16 : width.size) - 1));
@@ -294,7 +294,8 @@ void indexer_k_quant_and_cache(const Call& call, const TensorView& k, const Tens
                            : IndexerCache(kv_cache, head_dim, head_dim >> log2_group, preshuffle);
   if (cache.quantized.dtype == kU8) cache.quantized.dtype = bytes_are_fnuz ? kE4M3Fnuz : kE4M3;
   const GroupQuantParams p{
-      .sides = {side_of(k, runs_of(cache.quantized), one_heads_scales(cache.scales), log2_group)},
+      .sides = {side_of(call, k, runs_of(cache.quantized), one_heads_scales(cache.scales),
+                        log2_group)},
       .placement = {paged_slots(call, slot_mapping, kv_cache)},
   };
   launch_group_quant(call, p, std::min(tokens.size, slot_mapping.size(0)), 1,

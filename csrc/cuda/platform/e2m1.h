@@ -15,6 +15,14 @@ AL_DEVICE Packed<X, 8> unpack_native_e2m1(uint32_t codes, float power) {
   __builtin_unreachable();
 }
 
+// As a new lowest bit.
+AL_DEVICE uint32_t append_sign(uint32_t bits, float x) {
+  return ptx::funnel_shift_left(bit_cast<uint32_t>(x), bits);
+}
+
+// Of two magnitudes.
+AL_DEVICE float larger_or_nan(float a, float b) { return ptx::max_or_nan(a, b); }
+
 // A byte from each word in turn, from their low (0) or high (1) halves.
 AL_DEVICE uint32_t interleave_bytes(uint32_t even, uint32_t odd, int half) {
   return ptx::permute(even, odd, half ? 0x7362 : 0x5140);

@@ -24,6 +24,16 @@ AL_DEVICE Packed<X, 8> unpack_native_e2m1(uint32_t codes, float power) {
           amdgcn::e2m1_pair_to<X, 2>(codes, power), amdgcn::e2m1_pair_to<X, 3>(codes, power)};
 }
 
+// As a new lowest bit.
+AL_DEVICE uint32_t append_sign(uint32_t bits, float x) {
+  return bits << 1 | bit_cast<uint32_t>(x) >> 31;
+}
+
+// Of two magnitudes.
+AL_DEVICE float larger_or_nan(float a, float b) {
+  return bit_cast<float>(max(bit_cast<uint32_t>(a), bit_cast<uint32_t>(b)));
+}
+
 // A byte from each word in turn, from their low (0) or high (1) halves.
 AL_DEVICE uint32_t interleave_bytes(uint32_t even, uint32_t odd, int half) {
   return permute_bytes(odd, even, half ? 0x07030602 : 0x05010400);

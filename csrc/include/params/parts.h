@@ -17,8 +17,6 @@ struct Placement {
   Indices indptr, pages;             // [batch + 1], [entries]; a negative page is padding
   Bound batch, entries, page_count;
   Fault past_request;
-
-  AL_HOST_DEVICE explicit operator bool() const { return paged.slots || batch_indices; }
 };
 
 struct Part {

@@ -42,7 +42,6 @@ struct GroupQuantParams {
     GroupScales scales;        // fp32, e8m0, or for e2m1 also e4m3
     StaticScale tensor_scale;  // NVFP4's, which is this times `fixed_scale`
     float fixed_scale = 1;
-    FastDiv row_runs;  // the quantised part, the tail, then up to a whole group
     int width, log2_group_size;
   };
 
@@ -53,7 +52,8 @@ struct GroupQuantParams {
   const int32_t* token_limit;  // optional: only *token_limit * limit_factor tokens are written
   int limit_factor;
   ScaleRule rule;
-  FastDiv heads;
+  FastDiv heads;     // several only for keys and values, which have no tail and no limit
+  FastDiv row_runs;  // the quantised part, the tail, then up to a whole group
   int tokens, tail_width;
   int padded_groups;  // one-byte scales are padded with zeros to this many
 };

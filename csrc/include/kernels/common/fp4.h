@@ -50,35 +50,33 @@ AL_DEVICE Packed<fp16, 8> widen_e2m1_shifted(uint32_t codes, int exponent) {
 
 AL_DEVICE Floats<8> from_e2m1(uint32_t codes) { return widen(widen_e2m1<fp16>(codes)); }
 
-// x / scale, rounded to nearest even and saturated.
+// The codes nearest to (magnitudes - offset) / scale, with the signs of x. Ties go to even, and
+// each quotient is below 7.
 //
-// As a function of the magnitude m, the code is the least of 2 m, m + 2, m / 2 + 4 and 7. Adding
-// 2^23 to each makes the adder round it, and leaves it in the low bits.
-AL_DEVICE uint32_t to_e2m1(const Floats<8>& x, E8M0 scale = {127}) {
-  if constexpr (kHasNativeE2M1) {
-    return pack_native_e2m1(x, bit_cast<float>(scale.byte << 23));
-  } else {
-    constexpr uint32_t kRounderBits = 150 << 23;
-    const float factor = scale.reciprocal();
-    uint32_t codes = 0;
-    AL_UNROLL
-    for (int i = 7; i >= 0; --i) {
-      const auto line = [&](float slope, float start) {
-        return bit_cast<uint32_t>(fmaf(fabsf(x[i]), slope * factor, 0x1p23f + start));
-      };
-      const uint32_t code = min(min(line(2, 0), line(1, 2)), min(line(0.5f, 4), kRounderBits + 7));
-      codes = (codes << 1 | bit_cast<uint32_t>(x[i]) >> 31) * 8 + code;
-    }
-    return codes - kRounderBits * 0x11111111;
+// The code of a magnitude m is the least of 2 m, m + 2 and m / 2 + 4. Adding 2^23 to each makes the
+// adder round it, and leaves it in the low bits.
+AL_DEVICE uint32_t to_e2m1(const Floats<8>& x, const Floats<8>& magnitudes, float offset,
+                           E8M0 scale) {
+  const float factor = scale.reciprocal();
+  uint32_t codes = 0;
+  AL_UNROLL
+  for (int i = 7; i >= 0; --i) {
+    const auto line = [&](float slope, float start) {
+      return bit_cast<uint32_t>(
+          fmaf(magnitudes[i], slope * factor, 0x1p23f + start - slope * offset));
+    };
+    const uint32_t code = min(min(line(2, 0), line(1, 2)), line(0.5f, 4));
+    codes = append_sign(codes, x[i]) * 8 + code;
   }
+  return codes - bit_cast<uint32_t>(0x1p23f) * 0x11111111;
 }
 
-// The bits of the largest magnitude, or of NaN unless all are finite. They order as integers.
+// The bits of the largest magnitude, or of NaN if there is one. They order as integers.
 template <int kCount>
 AL_DEVICE uint32_t amax_bits(const Floats<kCount>& x) {
-  float amax = max_abs(x);
+  float amax = fabsf(x[0]);
   AL_UNROLL
-  for (int i = 0; i < kCount; ++i) amax = fmaf(x[i], 0.f, amax);
+  for (int i = 1; i < kCount; ++i) amax = larger_or_nan(amax, fabsf(x[i]));
   return bit_cast<uint32_t>(amax);
 }
 
@@ -90,36 +88,61 @@ struct Mxfp4Scale : E8M0 {
                                 : 127} {}
 
   AL_DEVICE uint32_t quantize(const Floats<8>& x) const {
-    const uint32_t codes = to_e2m1(x, *this);
+    Floats<8> magnitudes;
+    AL_UNROLL
+    for (int i = 0; i < 8; ++i) magnitudes[i] = fabsf(x[i]);
+    const uint32_t codes = kHasNativeE2M1 ? pack_native_e2m1(x, bit_cast<float>(byte << 23))
+                                          : to_e2m1(x, magnitudes, 0, *this);
     return byte == 255 ? 0 : codes;
   }
 };
 
 // NVFP4's scale: amax / 6 over the tensor's own scale, as an e4m3fn number that is not zero.
+//
+// 16-bit values often give a quotient that is exactly a tie, which a product with a reciprocal just
+// misses. So each product is first rounded to a few bits less than fp32 has, and more than they
+// have.
 struct Nvfp4Scale {
   static constexpr uint32_t kNan = 0x7F;
 
   uint32_t byte;
-  float divisor, reciprocal;
+  float reciprocal, largest_quotient;
 
   AL_DEVICE Nvfp4Scale(uint32_t amax, float tensor_scale, bool rounds_up) {
-    constexpr Fp8Format kFormat = fp8_format(DType::kE4M3);
-    const float exact = fmaxf(bit_cast<float>(amax) / (6 * tensor_scale), 0x1p-9f);
-    byte = encode_fp8(exact, kFormat);
-    if (rounds_up && decode_e4m3(byte, kFormat) < fminf(exact, kFormat.max)) ++byte;
-    divisor = decode_e4m3(byte, kFormat) * tensor_scale;
-    reciprocal = 1 / divisor;
-    if (!(bit_cast<float>(amax) * reciprocal < kInfinity)) byte = kNan;
+    const float product = bit_cast<float>(amax) * fast_reciprocal(6 * tensor_scale);
+    const float quotient = bit_cast<float>((bit_cast<uint32_t>(product) + 16) & ~31u);
+    const float exact = fminf(fmaxf(quotient, 0x1p-9f), 448);
+    const float binade = bit_cast<float>(bit_cast<uint32_t>(fmaxf(exact, 0x1p-6f)) & 0x7F800000);
+    float value = fmaf(binade, -0x1p20f, fmaf(binade, 0x1p20f, exact));
+    if (rounds_up && value < exact) value += binade / 8;
+    reciprocal = fast_reciprocal(value * tensor_scale);
+    largest_quotient = bit_cast<float>(amax) * reciprocal;
+    byte = largest_quotient < kInfinity ? bit_cast<uint32_t>(value * 0x1p-120f) >> 20 : kNan;
   }
 
-  // A step of Newton's method makes each product the quotient. 16-bit values often lie on a tie.
-  AL_DEVICE uint32_t quantize(Floats<8> x) const {
+  // Values exceed the codes only at the ends of e4m3's range, and must then be clipped first.
+  template <int kCount>
+  AL_DEVICE void clip(Floats<kCount>& x) const {
+    if (largest_quotient <= 6.5f) [[likely]]
+      return;
+    const float limit = 6 * fast_reciprocal(reciprocal);
     AL_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const float estimate = x[i] * reciprocal;
-      x[i] = fmaf(-fmaf(estimate, divisor, -x[i]), reciprocal, estimate);
+    for (int i = 0; i < kCount; ++i) x[i] = fminf(fmaxf(x[i], -limit), limit);
+  }
+
+  AL_DEVICE uint32_t quantize(const Floats<8>& x) const {
+    constexpr float kRounder = 128;  // to multiples of 2^-16
+    Floats<8> quotients;
+    AL_UNROLL
+    for (int i = 0; i < 8; ++i) quotients[i] = fmaf(fabsf(x[i]), reciprocal, kRounder);
+    uint32_t codes;
+    if constexpr (kHasNativeE2M1) {
+      AL_UNROLL
+      for (int i = 0; i < 8; ++i) quotients[i] = __builtin_copysignf(quotients[i] - kRounder, x[i]);
+      codes = pack_native_e2m1(quotients, 1);
+    } else {
+      codes = to_e2m1(x, quotients, kRounder, {127});
     }
-    const uint32_t codes = to_e2m1(x);
     return byte == kNan ? 0 : codes;
   }
 };

@@ -70,7 +70,6 @@ AL_DEVICE PendingIndex start_load(const Indices& indices, int token) {
 // A token's own indices. Nothing waits for them until they are used, so other loads can start.
 class TokenAddress {
  public:
-  TokenAddress() = default;
   AL_DEVICE TokenAddress(const Placement& p, int token)
       : slot_(start_load(p.paged.slots, token)),
         request_(start_load(p.batch_indices, token)),

@@ -3,11 +3,9 @@
 //   input [tokens, heads, width]  ->  quantized, scales;   tail [tokens, tail_width]  ->  tail_out
 //
 // A thread takes runs of 16 elements, numbered row by row. A group's runs lie in adjacent lanes, so
-// its maximum takes shuffles only. The grid's second axis is keys and values. Bound by memory: each
-// byte moves once.
+// its maximum takes shuffles only. A thread takes two runs: of one input, or with kIsPair the
+// same run of a key and of its value. Bound by memory: each byte moves once.
 #pragma once
-
-#include <algorithm>
 
 #include "kernels/common/fp4.h"
 #include "kernels/common/placement.h"
@@ -17,71 +15,85 @@
 
 namespace aiter_like {
 
-template <class X, bool kIsFp4, int kBlockThreads, int kRuns>
+template <class X, bool kIsFp4, bool kIsPair, int kBlockThreads>
 struct GroupQuant {
   using Params = GroupQuantParams;
   using Side = Params::Side;
   using Values = Floats<kQuantizedRun>;
-  static constexpr int kThreads = kBlockThreads;
-  static constexpr int kMostGroupLanes = (kIsFp4 ? 32 : kMaxGroupSize) / kQuantizedRun;
+  static constexpr int kThreads = kBlockThreads, kRuns = 2;
+  static constexpr int kMostGroupLanes = (kIsFp4    ? (kIsPair ? 16 : 32)
+                                          : kIsPair ? kMaxGroupSize
+                                                    : 128) /
+                                         kQuantizedRun;
 
   struct Run {
     int token, head, column;
+    int64_t slot;
     Packed<X, kQuantizedRun> raw;
   };
 
   static void launch(const Params& p, const Stream& stream) {
-    const int row_runs = std::max(p.sides[0].row_runs.divisor, p.sides[1].row_runs.divisor);
-    const int blocks = ceil_div(p.tokens * p.heads.divisor * row_runs, kThreads * kRuns);
-    launch_kernel<GroupQuant>({blocks, p.sides[1].input ? 2 : 1}, p, stream);
+    const int runs = p.tokens * p.heads.divisor * p.row_runs.divisor;
+    launch_kernel<GroupQuant>({ceil_div(runs, kIsPair ? kThreads : kThreads * kRuns)}, p, stream);
   }
 
   static AL_DEVICE void run(const Params& p) {
-    const Side& side = p.sides[blockIdx.y];
     Array<Run, kRuns> runs;
-    Array<TokenAddress, kRuns> addresses;
     AL_UNROLL
     for (int i = 0; i < kRuns; ++i) {
-      runs[i] = fetch(p, side, (blockIdx.x * kRuns + i) * kThreads + threadIdx.x);
-      addresses[i] = TokenAddress(p.placement, runs[i].token);
+      const int block = kIsPair ? blockIdx.x : blockIdx.x * kRuns + i;
+      runs[i] = fetch(p, p.sides[kIsPair ? i : 0], block * kThreads + threadIdx.x);
     }
     const int64_t limit = p.token_limit ? int64_t{*p.token_limit} * p.limit_factor : p.tokens;
+    Place place;
     AL_UNROLL
-    for (int i = 0; i < kRuns; ++i) write(p, side, runs[i], addresses[i], limit);
-    if (const Placement& table = p.placement; table.indptr) {
+    for (int i = 0; i < kRuns; ++i) {
+      const Run& run = runs[i];
+      if (kIsPair && i == 0) place = locate(p.placement, TokenAddress(p.placement, run.token));
+      if (!kIsPair && run.token >= limit)
+        place = {};
+      else if (!kIsPair)
+        place =
+            p.placement.paged.slots ? place_of(p.placement.paged, run.slot) : Place{run.token, 0};
+      write(p, p.sides[kIsPair ? i : 0], run, place);
+    }
+    if (const Placement& table = p.placement; kIsPair && table.indptr) {
       check_indptr(table.indptr, table.batch.size, table.entries,
                    blockIdx.x * kThreads + threadIdx.x, gridDim.x * kThreads);
     }
   }
 
+  static AL_DEVICE int end_of(const Params& p, const Side& side) {
+    return side.width + (kIsPair ? 0 : p.tail_width);
+  }
+
   // A thread with nothing to do gets a column past the tail, as shuffles need whole waves. It reads
   // the row's last run again, which changes no maximum.
   static AL_DEVICE Run fetch(const Params& p, const Side& side, int index) {
-    const auto [row, nth] = side.row_runs.divmod(index);
-    const auto [own_token, head] = p.heads.divmod(row);
-    const int end = side.width + p.tail_width, token = min(own_token, p.tokens - 1);
+    const auto [row, nth] = p.row_runs.divmod(index);
+    const auto [own_token, head] = kIsPair ? p.heads.divmod(row) : FastDiv::Result{row, 0};
+    const int end = end_of(p, side), token = min(own_token, p.tokens - 1);
     const int column = own_token < p.tokens ? nth * kQuantizedRun : end;
     const X* const from =
         column >= side.width && column < end
             ? p.tail.at<X>(token) + (column - side.width)
             : side.input.at<X>(token, head) + min(column, side.width - kQuantizedRun);
-    return {token, head, column, load<kQuantizedRun>(from)};
+    const auto raw = load<kQuantizedRun>(from);
+    return {token, head, column,
+            !kIsPair && p.placement.paged.slots ? p.placement.paged.slots[token] : 0, raw};
   }
 
-  static AL_DEVICE void write(const Params& p, const Side& side, const Run& run,
-                              const TokenAddress& address, int64_t limit) {
-    const Values values = widen(run.raw);
+  static AL_DEVICE void write(const Params& p, const Side& side, const Run& run, Place place) {
+    Values values = widen(run.raw);
     const uint32_t amax = subwarp_reduce<kMostGroupLanes>(
         kIsFp4 ? amax_bits(values) : bit_cast<uint32_t>(max_abs(values)), Max{},
         (1 << side.log2_group_size) / kQuantizedRun);
-    if (run.column >= side.width + p.tail_width || run.token >= limit) return;
-    const Place place = p.placement ? locate(p.placement, address) : Place{run.token, 0};
-    if (!place) return;
+    if (run.column >= end_of(p, side) || !place) return;
 
     const int group = run.column >> side.log2_group_size;
     const bool leads_group = group << side.log2_group_size == run.column;
     char* const scale_out = side.scales.of(place.page, place.row, run.head, group);
-    if (run.column >= side.width) {
+    if (!kIsPair && run.column >= side.width) {
       write_tail(p, place, run.column - side.width, run.raw, side.quantized.is_aligned);
       if (leads_group && group < p.padded_groups) *scale_out = 0;
       return;
@@ -94,19 +106,24 @@ struct GroupQuant {
         store_run(to, side.quantized.is_aligned,
                   Array<uint32_t, 2>{scale.quantize(halves[0]), scale.quantize(halves[1])});
       };
-      if (side.scales.dtype != DType::kE4M3)
+      if (!kIsPair && side.scales.dtype != DType::kE4M3)
         return put(Mxfp4Scale(max(amax, bit_cast<uint32_t>(p.rule.least_amax))));
-      const float tensor_scale = side.tensor_scale.load(run.head) * side.fixed_scale;
-      if (side.tensor_scale.admits(tensor_scale))
-        put(Nvfp4Scale(amax, tensor_scale, p.rule.rounds_up));
+      const float tensor_scale = kIsPair ? side.tensor_scale.load(run.head) * side.fixed_scale : 1;
+      if (!side.tensor_scale.admits(tensor_scale)) return;
+      const Nvfp4Scale scale(amax, tensor_scale, p.rule.rounds_up);
+      scale.clip(values);
+      put(scale);
     } else {
       const DynamicScale scale(bit_cast<float>(amax), p.rule);
       if (leads_group) scale.store_as(side.scales.dtype, scale_out);
       const auto bytes = to_quantized(values * scale.reciprocal(), side.quantized.dtype);
-      if (!side.quantized.value_stride) return store_run(to, side.quantized.is_aligned, bytes);
-      AL_UNROLL
-      for (int i = 0; i < kQuantizedRun; ++i)
-        to[i * side.quantized.value_stride] = bytes.word[i / 4] >> i % 4 * 8;
+      if (!kIsPair || !side.quantized.value_stride) {
+        store_run(to, side.quantized.is_aligned, bytes);
+      } else {
+        AL_UNROLL
+        for (int i = 0; i < kQuantizedRun; ++i)
+          to[i * side.quantized.value_stride] = bytes.word[i / 4] >> i % 4 * 8;
+      }
     }
   }
 
@@ -123,12 +140,14 @@ struct GroupQuant {
   }
 };
 
-template <int kThreads, int kRuns>
+template <int kThreads>
 void launch_group_quant(const GroupQuantParams& p, const Stream& stream) {
+  const bool is_fp4 = p.sides[0].quantized.dtype == DType::kE2M1x2;
   with_16bit_type(p.sides[0].input.dtype, [&]<class X>(X) {
-    if (p.sides[0].quantized.dtype == DType::kE2M1x2)
-      return GroupQuant<X, true, kThreads, kRuns>::launch(p, stream);
-    GroupQuant<X, false, kThreads, kRuns>::launch(p, stream);
+    if (p.sides[1].input && is_fp4) return GroupQuant<X, true, true, kThreads>::launch(p, stream);
+    if (p.sides[1].input) return GroupQuant<X, false, true, kThreads>::launch(p, stream);
+    if (is_fp4) return GroupQuant<X, true, false, kThreads>::launch(p, stream);
+    GroupQuant<X, false, false, kThreads>::launch(p, stream);
   });
 }
 

@@ -15,4 +15,10 @@ inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
   return picked;
 }
 
+inline uint32_t funnel_shift_left(uint32_t low, uint32_t high) { return high << 1 | low >> 31; }
+
+inline float max_or_nan(float a, float b) {
+  return a != a || b != b ? __builtin_nanf("") : a < b ? b : a;
+}
+
 }  // namespace aiter_like::ptx
