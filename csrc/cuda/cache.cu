@@ -11,6 +11,7 @@ void launch(const FusedMLACacheParams& p, const Stream& stream) {
   });
 }
 
+// Measured on an H200.
 void launch(const GatherCacheParams& p, const Stream& stream) {
   with_16bit_type(p.out.dtype,
                   [&]<class X>(X) { GatherCache<X, SubwarpRow<8, 8>, 128, 7>::launch(p, stream); });

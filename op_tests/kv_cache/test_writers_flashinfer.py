@@ -21,7 +21,10 @@ pytestmark = pytest.mark.gpu
 
 
 def peer_of(module, name):
-    return getattr(pytest.importorskip(module.__name__.removeprefix("aiter_like.compat.")), name)
+    theirs = pytest.importorskip(module.__name__.removeprefix("aiter_like.compat."))
+    if not hasattr(theirs, name):
+        pytest.skip(f"this release of FlashInfer has no {name}")
+    return getattr(theirs, name)
 
 
 def assert_agree(module, name, arguments, tolerance):
@@ -47,7 +50,7 @@ def normal(*shape, dtype=BF16):
 @pytest.mark.parametrize("name", norm.__all__)
 def test_norms(name, width):
     a = {"input": normal(19, width), "eps": 1e-5}
-    if name == "layernorm":
+    if name.startswith("layernorm"):
         a |= {"gemma": normal(width).float(), "beta": normal(width).float()}
     else:
         a["weight"] = normal(width)

@@ -27,9 +27,15 @@ def with_keys(device, keys, tokens=3, dtype=BF16):
     [(BF16, 5, 64), (OCP, 64, 3), (OCP, 96, 16), (OCP, 32, 8), (OCP, 64, 128)],
 )
 def test_paged_keys(device, on_gpu, dtype, heads, page_size):
-    lengths = [5000 if on_gpu else 1500, 0, 17]
+    lengths = [5000 if on_gpu else 1500, 0, 17, 700, 700]
     a = indexer_arguments(
-        device, lengths, [2, 1, 6], heads=heads, page_size=page_size, dtype=dtype, cache_dtype=FP4
+        device,
+        lengths,
+        [2, 1, 6, 1, 3],
+        heads=heads,
+        page_size=page_size,
+        dtype=dtype,
+        cache_dtype=FP4,
     )
     a["page_table"][0, 1] = -1
     scores = run_and_check_indexer(a)

@@ -8,7 +8,7 @@
 // all, as in decode, one takes the ring's even stages and the other its odd ones.
 #pragma once
 
-#include "indexer/sm90/shared.h"
+#include "indexer/sm90/mxfp4.h"
 
 namespace aiter_like {
 
@@ -34,7 +34,12 @@ class Sm90IndexerConsumer {
       const int part = shares_keys ? index_ : 0;
       const int tokens = Shared::wgmma_tokens(tile_tokens - part * kMostTokens);
       const auto queries = Descriptor::of(ptx::shared_address(shared_.queries[at.stage][part]));
-      if (tokens == Shared::kFewestTokens) {
+      if (p_.quantized.dtype == DType::kE2M1x2 && Shared::consumers_widen(tile_tokens)) {
+        if (kHeads == 64 && tokens == 2)
+          consume<kHeads == 64 ? 2 : Shared::kFewestTokens, true>(work, queries, stages, false);
+        else
+          consume<Shared::kFewestTokens, true>(work, queries, stages, false);
+      } else if (tokens == Shared::kFewestTokens) {
         consume<Shared::kFewestTokens>(work, queries, stages, shares_keys);
       } else if (tokens == kMostTokens) {
         consume<kMostTokens>(work, queries, stages, shares_keys);
@@ -52,7 +57,7 @@ class Sm90IndexerConsumer {
   static constexpr int kMostTokens = Shared::kMostTokens;
   static_assert(Shared::kConsumers == 2 && kStages % 2 == 0);
 
-  template <int kTokens>
+  template <int kTokens, bool kWidens = false>
   AL_DEVICE void consume(const Work& work, Descriptor queries, int stages, bool shares_keys) {
     constexpr int kLanes = 4 / kTokens, kLaneHeads = kHeads / kLanes;  // that share a token
     const int token = (shares_keys ? index_ * kMostTokens : 0) + lane_id() % 4 / kLanes;
@@ -79,6 +84,13 @@ class Sm90IndexerConsumer {
       const auto keys = Descriptor::of(ptx::shared_address(&shared_.keys[stage]));
       StageBarriers& barriers = shared_.key_barriers[stage];
       barriers.full.wait(parity);
+      if constexpr (kWidens) {
+        const int key = wave_id() % 4 * 16 + lane_id() % 16;
+        widen_mxfp4_key<2>(shared_.keys[stage], key, lane_id() / 16 * 2,
+                           shared_.scales[stage][key]);
+        ptx::fence_async_proxy();
+        ptx::sync_named(2 + index_, kWarpgroup);
+      }
       ptx::Accumulator<kTokens * kHeads> dots;
       ptx::wgmma_begin();
       AL_UNROLL

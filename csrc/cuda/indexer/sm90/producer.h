@@ -2,7 +2,7 @@
 // ring's even stages, and the other its odd ones.
 #pragma once
 
-#include "indexer/sm90/fp4_producer.h"
+#include "indexer/sm90/mxfp4.h"
 
 namespace aiter_like {
 
@@ -45,7 +45,8 @@ class Sm90IndexerProducer {
     int key = item.first_key + lead * kKeys;
     nth_stage += lead;
     if (p_.quantized.dtype == DType::kE2M1x2)
-      return Sm90IndexerFp4Loader<kHeads>(p_, shared_).load(item.request, key, end, nth_stage);
+      return Sm90IndexerFp4Loader<kHeads>(p_, shared_)
+          .load(item.request, key, end, nth_stage, !Shared::consumers_widen(item.tokens));
     PendingIndex entry = look_up(key + my_box);
     const int64_t scale_offsets[] = {(lane_id() & in_box) * p_.scales.byte_stride[1],
                                      ((kWaveSize + lane_id()) & in_box) * p_.scales.byte_stride[1]};

@@ -34,6 +34,9 @@ struct Sm90IndexerShared {
     return tokens > 2 ? kMostTokens : tokens == 2 ? 2 : kFewestTokens;
   }
 
+  // Whether MXFP4 keys are left for the consumers to widen, in a tile of this many tokens.
+  static AL_DEVICE bool consumers_widen(int tokens) { return wgmma_tokens(tokens) < kMostTokens; }
+
   // A tile's tokens against some of their keys. One without stages is the last.
   struct alignas(16) WorkItem {
     int request, first_token, tokens;
