@@ -68,6 +68,11 @@ StateBatch state_batch(const Call& call, const RequestTensors& t, Dim tokens, in
   return all;
 }
 
+// So few tokens are a step of decodes or drafts, which then takes one launch.
+bool is_decode(const StateBatch& all) {
+  return !all.qo_indptr || (all.tokens <= int64_t{all.batch} * all.columns && !all.checkpoints);
+}
+
 // Makes room for the most prompts and chunks that the batch can have.
 void reserve_chunks(const Call& call, DeltaRuleParams& p) {
   const StateBatch& all = p.requests;
@@ -111,7 +116,7 @@ AL_OP(gated_delta_rule, const TensorView& q, const TensorView& k, const TensorVi
 
   const bool per_channel = g.rank == 3;
   check(g).dtype({kF32, q.dtype});
-  if (per_channel) check(g).shape({tokens, value_heads, key_dim}).dense_rows(4);
+  if (per_channel) check(g).shape({tokens, value_heads, key_dim}).dense_rows(16 / g.item_bytes);
   if (!per_channel) check(g).shape({tokens, value_heads});
   call.require(a_log || !(dt_bias || lower_bound), "dt_bias and lower_bound need a_log");
   if (a_log) check(*a_log).shape({value_heads}).dtype({kF32, q.dtype});
@@ -128,6 +133,11 @@ AL_OP(gated_delta_rule, const TensorView& q, const TensorView& k, const TensorVi
   if (num_accepted)
     check(state_indices).dims("batch", "draft_tokens"), check(state_indices).at_least(1, 1);
   if (!num_accepted) check(state_indices).dims("batch");
+  for (const TensorView* t : {&q, &k, &v, &g, &out}) {
+    check(*t).require(tokens <= 1 || t->stride(0) * t->item_bytes <= kMaxTokenStride,
+                      "have its tokens at most ", kMaxTokenStride, " bytes apart");
+  }
+  const Strided<1> stand_in{g.data, {0}, g.dtype};
   DeltaRuleParams p{
       .requests = state_batch(call,
                               {state_indices, qo_indptr, has_state, num_accepted,
@@ -139,8 +149,8 @@ AL_OP(gated_delta_rule, const TensorView& q, const TensorView& k, const TensorVi
       .out = strided<2>(out),
       .g = strided<2>(g),
       .beta = strided<2>(beta),
-      .a_log = strided<1>(a_log),
-      .bias = strided<1>(dt_bias),
+      .a_log = a_log ? strided<1>(*a_log) : stand_in,
+      .bias = dt_bias ? strided<1>(*dt_bias) : stand_in,
       .state = strided<3>(state),
       .value_heads = FastDiv::by(value_heads),
       .group = FastDiv::by(value_heads / heads),
@@ -151,14 +161,13 @@ AL_OP(gated_delta_rule, const TensorView& q, const TensorView& k, const TensorVi
       .per_channel = per_channel,
       .normalize_qk = normalize_qk,
       .sigmoid_beta = sigmoid_beta,
+      .has_a_log = bool(a_log),
+      .has_bias = bool(dt_bias),
   };
   if (out.numel() == 0) return;
   const StateBatch& all = p.requests;
   call.count("batch * value_heads * value_dim / 8", (all.batch + 2) * value_heads * value_dim / 8);
-  // So few tokens are a step of decodes or drafts, which then takes one launch.
-  const bool is_decode =
-      !qo_indptr || (all.tokens <= int64_t{all.batch} * all.columns && !all.checkpoints);
-  p.most_recurrent = is_decode ? all.tokens : kMostRecurrentTokens;
+  p.most_recurrent = is_decode(all) ? all.tokens : kMostRecurrentTokens;
   reserve_chunks(call, p);
   with_16bit_type(q.dtype, [&]<class X>(X) { launch_delta_rule<X>(p, call.stream()); });
 }
@@ -183,7 +192,7 @@ AL_OP(causal_conv1d, const TensorView& x, const TensorView& weight, const Tensor
   check(state).shape({any("slots"), channels, any("columns")}).dtype({kF32, x.dtype});
   check(state).at_least(2, Dim("width - 1", width - 1)).writable();
   check(state_indices).dims("batch");
-  const ConvParams p{
+  ConvParams p{
       .requests = state_batch(call,
                               {state_indices, qo_indptr, has_state, num_accepted,
                                checkpoint_offsets, checkpoint_indices},
@@ -198,6 +207,7 @@ AL_OP(causal_conv1d, const TensorView& x, const TensorView& weight, const Tensor
       .has_silu = has_silu,
       .is_state_by_column = has_dense_rows(transposed(state, 1, 2), 4),
   };
+  p.is_decode = is_decode(p.requests);
   if (out.numel() > 0) launch(p, call.stream());
 }
 

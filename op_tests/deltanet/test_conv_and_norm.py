@@ -55,6 +55,12 @@ def test_conv_of_drafts_beside_a_prompt_with_checkpoints(device, ints, width):
     run_and_check_conv(a)
 
 
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_conv_of_a_step_of_drafts(device, ints, width):
+    a = make_conv(device, [6, 1, 2, 9, 1], width=width, drafts=6)
+    run_and_check_conv(a | {"num_accepted": ints(4, 6, 1, 0, 0)})
+
+
 def test_conv_goes_on_from_an_accepted_draft(device, ints):
     a = make_conv(device, [5], drafts=4)
     x, expected = a["x"], causal_conv1d(**a | {"state": a["state"].clone()})

@@ -19,9 +19,13 @@ PER_TOKEN = "q", "k", "v", "g", "beta"
 
 @pytest.fixture(params=["gdn", "kda"])
 def make(request, device):
-    return lambda lengths, **shape: make_rule(
-        device, lengths, per_channel=request.param == "kda", **shape
-    )
+    """Drawn on the CPU, so that every back end gets the same hard cases."""
+
+    def make(lengths, **shape):
+        a = make_rule(torch.device("cpu"), lengths, per_channel=request.param == "kda", **shape)
+        return {name: x.to(device) if torch.is_tensor(x) else x for name, x in a.items()}
+
+    return make
 
 
 @pytest.fixture
@@ -47,14 +51,12 @@ def test_lengths_around_the_edge_of_a_chunk(make):
 
 
 @pytest.mark.quick
-def test_a_prompt_has_the_same_bits_alone_and_in_a_full_batch(make, on_gpu):
+def test_a_head_has_the_same_bits_alone_and_on_a_full_gpu(make, on_gpu):
     """On Hopper the first takes two passes, and the second one."""
-    count = 200 if on_gpu else 4
-    a = make([100] * count)
-    alone = part(a, 0, 100, state=a["state"].clone(), state_indices=a["state_indices"][:1])
-    assert_same_bits(run_and_check_rule(alone), gated_delta_rule(**a)[:100])
-    slot = a["state_indices"][0]
-    assert_same_bits(alone["state"][slot], a["state"][slot])
+    a = make([5, 32, 33, 65, 97, 160], value_heads=128 if on_gpu else 8)
+    alone = a | {name: a[name][:, :1].clone() for name in ("v", "g", "beta", "state")}
+    assert_same_bits(gated_delta_rule(**alone), run_and_check_rule(a)[:, :1])
+    assert_same_bits(alone["state"], a["state"][:, :1])
 
 
 def test_more_requests_than_one_round_of_the_plan(device):
@@ -167,6 +169,24 @@ def test_new_requests_and_padding_read_no_state(make, ints):
     a["state"][:2] = torch.nan
     a |= {"qo_indptr": a["qo_indptr"][1:-1], "state_indices": ints(0, 1, -1, -1, 4)}
     run_and_check_rule(a | {"has_state": ints(0, 0, 1, 1, 1).bool()})
+
+
+def test_a_decode_with_padding_a_new_request_and_a_bad_slot(make, ints):
+    a = make([1, 1, 1], key_dim=72, value_dim=40)
+    a["state"][0] = torch.nan
+    a |= {"state_indices": ints(0, -1, 2), "has_state": ints(0, 1, 1).bool()}
+    run_and_check_rule(a)
+    assert not gated_delta_rule(**a | {"state_indices": ints(4, -1, -1)}).any()
+    with pytest.raises(IndexError, match="state_indices holds a slot past the pool"):
+        aiter_like.synchronize()
+
+
+def test_a_request_is_not_harmed_by_nan_in_its_neighbours(make):
+    a = make([9, 37, 9])
+    expected = gated_delta_rule(**a | {"state": a["state"].clone()})
+    for name in PER_TOKEN:
+        a[name][:9], a[name][-9:] = torch.nan, torch.nan
+    assert_same_bits(gated_delta_rule(**a)[9:-9], expected[9:-9])
 
 
 @pytest.mark.quick

@@ -47,7 +47,7 @@ def _attend(layer: Any, x: Tensor, g: Tensor, beta: Tensor, out: Tensor, **gate:
     conv_pool = conv_pool if is_conv_state_dim_first() else conv_pool.mT
     x = x.contiguous() if x.stride(0) % 4 else x
 
-    def run(tokens: Tensor | None, slots: Tensor, **requests: Tensor | None) -> None:
+    def run(tokens: Tensor | None, slots: Tensor, **requests: Any) -> None:
         xs, gs, betas = (t if tokens is None else t[tokens] for t in (x, g, beta))
         mixed = causal_conv1d(
             xs, layer.conv1d.weight[:, 0], conv_pool, slots if slots.dim() == 1 else slots[:, 0],

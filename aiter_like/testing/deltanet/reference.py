@@ -31,7 +31,7 @@ def _requests(
 ) -> Iterator[Request]:
     starts = range(len(state_indices) + 1) if qo_indptr is None else qo_indptr.tolist()
     for i, slots in enumerate(state_indices):
-        checkpoints = defaultdict(list)
+        checkpoints: dict[int, list[int]] = defaultdict(list)
         if checkpoint_offsets is not None and checkpoint_indices is not None:
             offsets, targets = checkpoint_offsets[i].reshape(-1), checkpoint_indices[i].reshape(-1)
             for offset, slot in zip(offsets.tolist(), targets.tolist(), strict=True):

@@ -9,10 +9,10 @@ template <class X, bool kPerChannel>
 struct DeltaKernels {
   using Save = SaveChunks<X, kPerChannel, kPerChannel ? 2 : 5>;
 #if AL_HOPPER_KERNELS
-  using Scan = ScanChunks<X, kPerChannel, WarpgroupProducts<X>, kPerChannel ? 2 : 3, 2>;
+  using Scan = ScanChunks<X, kPerChannel, WarpgroupProducts<X>, 3, 1>;
   using Fused = FusedChunks<X, kPerChannel>;
 #else
-  using Scan = ScanChunks<X, kPerChannel, WaveProducts<X>, 2, 2>;
+  using Scan = ScanChunks<X, kPerChannel, WaveProducts<X>, 2, 1>;
 #endif
 };
 

@@ -23,19 +23,29 @@ struct Fragment {
     return AccumulatorLayout::lane_column() + AccumulatorLayout::column(i);
   }
 
-  // `row` and `column` are multiples of 16.
+  // `row` and `column` are multiples of 8 and of 16.
   static AL_DEVICE Operand load(const auto& tile, int row, int column) {
-    const uint32_t lane = lane_id();
-    return ptx::ldmatrix(address(tile, row, column, lane % 16, lane / 16));
+    return ptx::ldmatrix(down_first(tile, row, column));
   }
 
   static AL_DEVICE Operand load_transposed(const auto& tile, int row, int column) {
-    return ptx::ldmatrix_transposed(transposing_address(tile, row, column));
+    return ptx::ldmatrix_transposed(across_first(tile, row, column));
+  }
+
+  // A right operand has the same values, in the order in which mma.sync pairs its registers.
+  static AL_DEVICE Operand as_right(const Operand& a) { return {a[0], a[2], a[1], a[3]}; }
+
+  static AL_DEVICE Operand load_right(const auto& tile, int row, int column) {
+    return ptx::ldmatrix(across_first(tile, row, column));
+  }
+
+  static AL_DEVICE Operand load_right_transposed(const auto& tile, int row, int column) {
+    return ptx::ldmatrix_transposed(down_first(tile, row, column));
   }
 
   static AL_DEVICE void store_transposed(auto& tile, int row, int column, const Operand& operand) {
     if constexpr (AL_ARCH >= 90) {
-      ptx::stmatrix_transposed(transposing_address(tile, row, column), operand);
+      ptx::stmatrix_transposed(across_first(tile, row, column), operand);
     } else {
       const auto values = bit_cast<Array<X, 8>>(operand);
       AL_UNROLL
@@ -59,8 +69,8 @@ struct Fragment {
 
   // Adds a b^T to columns [16 n, 16 n + 16).
   static AL_DEVICE void multiply(auto& sums, int n, const Operand& a, const Operand& b) {
-    ptx::mma(X{}, &sums[0][4 * n], &sums[1][4 * n], a, b[0], b[2]);
-    ptx::mma(X{}, &sums[0][4 * n + 2], &sums[1][4 * n + 2], a, b[1], b[3]);
+    ptx::mma(X{}, &sums[0][4 * n], &sums[1][4 * n], a, b[0], b[1]);
+    ptx::mma(X{}, &sums[0][4 * n + 2], &sums[1][4 * n + 2], a, b[2], b[3]);
   }
 
  private:
@@ -69,7 +79,13 @@ struct Fragment {
     return ptx::shared_address(&tile) + row * 128 + tile.offset(lane_row, column + piece * 8);
   }
 
-  static AL_DEVICE uint32_t transposing_address(const auto& tile, int row, int column) {
+  // This lane's address for moving four 8 x 8 tiles, in either order.
+  static AL_DEVICE uint32_t down_first(const auto& tile, int row, int column) {
+    const uint32_t lane = lane_id();
+    return address(tile, row, column, lane % 16, lane / 16);
+  }
+
+  static AL_DEVICE uint32_t across_first(const auto& tile, int row, int column) {
     const uint32_t lane = lane_id();
     return address(tile, row, column, lane / 16 * 8 + lane % 8, lane / 8 % 2);
   }

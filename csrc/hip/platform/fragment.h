@@ -21,7 +21,7 @@ struct Fragment {
   static AL_DEVICE int row(int) { return lane_id() % 16; }
   static AL_DEVICE int column(int i) { return lane_id() / 16 * 4 + i / 4 * 16 + i % 4; }
 
-  // `first_row` and `first_column` are multiples of 16.
+  // `first_row` and `first_column` are multiples of 8 and of 16.
   static AL_DEVICE Operand load(const auto& tile, int first_row, int first_column) {
     return bit_cast<Operand>(
         aiter_like::load<4>(tile.at(first_row + row(0), first_column + column(0))));
@@ -37,6 +37,18 @@ struct Fragment {
     for (int i = 0; i < 4; ++i) values[i] = *tile.at(first_row + column(i), first_column + row(0));
     return bit_cast<Operand>(values);
 #endif
+  }
+
+  // Left and right operands are alike here.
+  static AL_DEVICE Operand as_right(const Operand& a) { return a; }
+
+  static AL_DEVICE Operand load_right(const auto& tile, int first_row, int first_column) {
+    return load(tile, first_row, first_column);
+  }
+
+  static AL_DEVICE Operand load_right_transposed(const auto& tile, int first_row,
+                                                 int first_column) {
+    return load_transposed(tile, first_row, first_column);
   }
 
   static AL_DEVICE void store_transposed(auto& tile, int first_row, int first_column,

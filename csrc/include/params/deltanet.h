@@ -6,6 +6,7 @@ namespace aiter_like {
 
 constexpr int kChunkTokens = 32;
 constexpr int kMaxKeyDim = 128;
+constexpr int64_t kMaxTokenStride = 1 << 26;  // bytes. Offsets within a chunk are 32-bit
 constexpr int kMaxConvWidth = 4;
 constexpr int kMaxGatedNormWidth = 256;
 
@@ -52,13 +53,14 @@ struct DeltaRuleParams {
   Strided<2> q, k;         // [tokens, heads, key_dim]
   Strided<2> v, out;       // [tokens, value_heads, value_dim]
   Strided<2> g, beta;      // [tokens, value_heads], and for g perhaps key_dim
-  Strided<1> a_log, bias;  // [value_heads], and for the bias perhaps key_dim. Optional
+  Strided<1> a_log, bias;  // [value_heads], and for the bias perhaps key_dim
   Strided<3> state;        // [slots, value_heads, value_dim, key_dim]
   FastDiv value_heads, group;
   int key_dim, value_dim;
   float scale;
   float lower_bound;  // of the gate, if negative
   bool per_channel, normalize_qk, sigmoid_beta;
+  bool has_a_log, has_bias;  // if not, these point at `g`, so that a load needs no branch
   int most_recurrent;  // tokens of a request that goes token by token. Longer ones are prompts
   ChunkPlan plan;
   char* saved;  // [plan.max_chunks, value_heads, saved_chunk_bytes]
@@ -71,6 +73,7 @@ struct ConvParams {
   Strided<3> state;         // [slots, channels, columns]
   int channels, width;
   bool has_silu;
+  bool is_decode;           // a request's block takes all of its tokens
   bool is_state_by_column;  // a column's channels are dense and aligned
 };
 

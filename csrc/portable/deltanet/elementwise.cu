@@ -4,7 +4,10 @@
 namespace aiter_like {
 
 void launch(const ConvParams& p, const Stream& stream) {
-  with_16bit_type(p.x.dtype, [&]<class X>(X) { CausalConv<X>::launch(p, stream); });
+  with_16bit_type(p.x.dtype, [&]<class X>(X) {
+    StartConv<X>::launch(p, stream);
+    if (!p.is_decode) ContinueConv<X>::launch(p, stream);
+  });
 }
 
 void launch(const GatedNormParams& p, const Stream& stream) {

@@ -8,7 +8,6 @@
 // The inputs of each step are fetched during the one before.
 #pragma once
 
-#include "copies.h"
 #include "kernels/deltanet/plan.h"
 #include "kernels/deltanet/prepare.h"
 #include "kernels/deltanet/state.h"
@@ -18,18 +17,20 @@ namespace aiter_like {
 
 template <class X, bool kPerChannel>
 struct FusedChunks {
-  static constexpr int kGroups = 2, kThreads = kGroups * kWarpgroup;
+  static constexpr int kGroups = 2, kThreads = kGroups * kWarpgroup, kCopyThreads = 64;
 
   using Prepare = PrepareChunk<X, kPerChannel>;
   using State = PromptState<X, kPerChannel, WarpgroupProducts<X>>;
-  using ValuePieces = TilePieces<X, kStateRows, kWarpgroup>;
 
   struct alignas(1024) Stage {
     Chunk<X, kPerChannel> chunk;
   };
 
+  // With a gate for each head, inputs are copied straight to their stage, a round earlier.
+  static constexpr int kStages = (kPerChannel ? 2 : 3) * kGroups;
+
   struct Shared {
-    Stage stages[2 * kGroups];
+    Stage stages[kStages];
     typename State::Values values[kGroups][kGroups];  // [warpgroup][chunk of a round]
     typename Prepare::Scratch scratch[kGroups];
     int item;
@@ -39,38 +40,56 @@ struct FusedChunks {
                                    Shared& shared) {
     const int group = uniform(threadIdx.x / kWarpgroup), first_row = group * kStateRows;
     const int chunks = ceil_div(prompt.tokens, kChunkTokens);
+    auto& scratch = shared.scratch[group];
     const auto sync_group = [=] { ptx::sync_named(1 + group, kWarpgroup); };
-    auto inputs = Prepare::fetch(p, chunk_tokens(prompt, group), head);
+    const auto chunk = [&](uint32_t index) -> auto& {
+      return shared.stages[index % kStages].chunk;
+    };
+    const auto inputs = [&](int index) -> auto& {
+      if constexpr (kPerChannel)
+        return scratch.inputs;
+      else
+        return chunk(index).inputs;
+    };
+    Copies<0, false> copies;
+    // Two warps copy, while the other two solve. The values are needed first.
+    const auto start_copies = [&](int scanned, int next) {
+      AL_UNROLL
+      for (int c = 0; c < kGroups; ++c) {
+        RowPieces<2 * kStateRows, kCopyThreads>::for_tile(
+            p.v, chunk_tokens(prompt, max(scanned + c, 0)), head, first_row, p.value_dim, 0,
+            shared.values[group][c], starting(copies));
+      }
+      ptx::commit_copies();
+      if (next < chunks) {
+        Prepare::template for_pieces<kCopyThreads>(p, chunk_tokens(prompt, next), head,
+                                                   inputs(next), scratch, starting(copies));
+      }
+      await_copies<1>();
+    };
+
+    Prepare::for_pieces(p, chunk_tokens(prompt, group), head, inputs(group), scratch,
+                        starting(copies));
+    auto scalars = Prepare::fetch(p, chunk_tokens(prompt, group), head);
     State state(p, prompt, head, first_row);
     for (int prepared = group;; prepared += kGroups) {
       const int scanned = prepared - kGroups + group;
       if (scanned >= chunks) break;
-      if (scanned >= 0) {
-        sync_group();
-        AL_UNROLL
-        for (int i = 0; i < kGroups * ValuePieces::kCount; ++i) {
-          const int c = i / ValuePieces::kCount, piece = i % ValuePieces::kCount;
-          const char* const from = ValuePieces::source(p.v, chunk_tokens(prompt, scanned + c), head,
-                                                       first_row, p.value_dim, piece);
-          ptx::copy_16_async(
-              ptx::shared_address(ValuePieces::place(shared.values[group][c], piece)), from, from);
-        }
-      }
-      if (prepared < chunks) {
-        Prepare::run(p, inputs, shared.stages[prepared % (2 * kGroups)].chunk,
-                     shared.scratch[group], sync_group);
-      }
       await_copies<0>();
+      sync_group();
+      if (prepared < chunks) {
+        Prepare::run(p, scalars, inputs(prepared), scratch, chunk(prepared).prepared(), sync_group);
+      }
+      if (!Prepare::solves()) start_copies(scanned, prepared + kGroups);
       ptx::fence_async_proxy();
-      inputs = Prepare::fetch(p, chunk_tokens(prompt, prepared + kGroups), head);
-      if (group == 0) sync_group();
-      if (group == 1) sync_round();
+      scalars = Prepare::fetch(p, chunk_tokens(prompt, prepared + kGroups), head);
+      group == 0 ? sync_group() : sync_round();
       AL_NO_UNROLL
       for (int c = max(scanned, 0); c < min(scanned + kGroups, chunks); ++c)
-        state.advance(shared.stages[c % (2 * kGroups)].chunk, shared.values[group][c % kGroups],
-                      [] {});
+        state.advance(chunk(c), shared.values[group][c % kGroups]);
       if (group == 0 && prepared < chunks) sync_round();
     }
+    await_copies<0>();
   }
 
   static AL_DEVICE void sync_round() { ptx::sync_named<1 + kGroups, kThreads>(); }
@@ -85,11 +104,9 @@ struct FusedChunks {
     }
   }
 
-  // The largest share of all chunks that one prompt may have, before this kernel leaves so many
-  // multiprocessors idle that two passes are quicker.
-  static float share(const DeltaRuleParams& p, const Stream& stream) {
-    if (p.value_dim > kGroups * kStateRows) return 0;
-    return 2.5f * p.value_heads.divisor / stream.compute_units;
+  // How much longer two passes take, with the GPU full. Measured on an H200.
+  static float slack(const DeltaRuleParams& p) {
+    return p.value_dim > kGroups * kStateRows ? 0 : 1.25f;
   }
 
   static void launch(const DeltaRuleParams& p, const Stream& stream) {

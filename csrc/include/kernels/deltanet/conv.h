@@ -1,8 +1,8 @@
 // A causal depthwise convolution that continues from a pool of states. Bound by memory.
 //
-// A thread has four channels. Only a request's first three tokens need its state, so one block for
-// each request takes those, and reads and writes the state. The other blocks take 16 tokens each,
-// wherever the requests begin, and read nothing but `x`.
+// A thread has four channels. Only a request's first three tokens need its state, so `StartConv`
+// takes those, and reads and writes the state. In a step of decodes or drafts it takes every token.
+// `ContinueConv` tiles the other tokens, wherever the requests begin, and reads nothing but `x`.
 #pragma once
 
 #include "kernels/common/reduce.h"
@@ -13,45 +13,41 @@ namespace aiter_like {
 
 template <class X>
 struct CausalConv {
-  static constexpr int kThreads = 128, kMinBlocks = 3, kRun = 4, kTileTokens = 16;
-  static constexpr int kHistory = kMaxConvWidth - 1;
+  static constexpr int kThreads = 128, kRun = 4, kHistory = kMaxConvWidth - 1;
 
   using Run = Floats<kRun>;
 
   struct Params : ConvParams {
     FastDiv channel_blocks;
-    int request_blocks;
   };
+
+  static AL_DEVICE void with_type(DType dtype, auto f) {
+    dtype == DType::kF32 ? f(float{}) : f(X{});
+  }
 
   // A narrower filter has zeros for its oldest taps.
   struct Filter {
-    Array<PendingFloats<X, kMaxConvWidth>, kRun> pending;
-    PendingFloats<X, kRun> pending_bias;
     Array<Run, kMaxConvWidth> taps{};
-    Run bias;
+    Run bias{};
 
-    AL_DEVICE void fetch(const Params& p, int channel) {
-      if (p.bias) pending_bias.fetch(p.bias.data, channel, p.bias.dtype);
-      if (p.width < kMaxConvWidth) return;
-      AL_UNROLL
-      for (int c = 0; c < kRun; ++c) pending[c].fetch(p.weight.at(channel + c), 0, p.weight.dtype);
-    }
-
-    AL_DEVICE void settle(const Params& p, int channel) {
-      bias = pending_bias.get(p.bias.dtype);
-      if (p.width == kMaxConvWidth) {
-        AL_UNROLL
-        for (int i = 0; i < kRun * kMaxConvWidth; ++i)
-          taps[i / kRun][i % kRun] = pending[i % kRun].get(p.weight.dtype)[i / kRun];
-        return;
-      }
-      AL_UNROLL
-      for (int i = kRun; i < kRun * kMaxConvWidth; ++i) {
-        const int tap = i / kRun - (kMaxConvWidth - p.width);
-        PendingFloats<X, 1> weight;
-        if (tap >= 0) weight.fetch(p.weight.at(channel + i % kRun), tap, p.weight.dtype);
-        taps[i / kRun][i % kRun] = weight.get(p.weight.dtype)[0];
-      }
+    AL_DEVICE Filter(const Params& p, int channel) {
+      if (p.bias)
+        bias = PendingFloats<X, kRun>::fetch(p.bias.data, channel, p.bias.dtype).get(p.bias.dtype);
+      with_type(p.weight.dtype, [&]<class W>(W) {
+        if (p.width == kMaxConvWidth) [[likely]] {
+          AL_UNROLL
+          for (int i = 0; i < kRun * kMaxConvWidth; ++i)
+            taps[i / kRun][i % kRun] =
+                widen(load<kMaxConvWidth>(p.weight.template at<W>(channel + i % kRun)))[i / kRun];
+        } else {
+          AL_UNROLL
+          for (int i = kRun; i < kRun * kMaxConvWidth; ++i) {
+            const int tap = i / kRun - (kMaxConvWidth - p.width);
+            if (tap >= 0)
+              taps[i / kRun][i % kRun] = widen(p.weight.template at<W>(channel + i % kRun)[tap]);
+          }
+        }
+      });
     }
 
     AL_DEVICE Packed<X, kRun> apply(const Params& p, const Run* window) const {
@@ -60,16 +56,38 @@ struct CausalConv {
       for (int i = 0; i < kRun * kMaxConvWidth; ++i)
         y[i % kRun] = fmaf(taps[i / kRun][i % kRun], window[i / kRun][i % kRun], y[i % kRun]);
       AL_UNROLL
-      for (int c = 0; c < kRun; ++c) y[c] *= p.has_silu ? fast_sigmoid(y[c]) : 1;
+      for (int c = 0; c < kRun; ++c) {
+        const float silu = y[c] * fast_sigmoid(y[c]);
+        y[c] = p.has_silu ? silu : y[c];
+      }
       return narrow<X>(y);
     }
   };
 
-  static AL_DEVICE Packed<X, kRun> input(const Params& p, int token, int channel, bool exists) {
-    Packed<X, kRun> x{};
-    if (exists) x = load<kRun>(p.x.template at<X>(token) + channel);
-    return x;
+  static AL_DEVICE Packed<X, kRun> input(const Params& p, int token, int channel) {
+    return load<kRun>(p.x.template at<X>(token) + channel);
   }
+
+  // The grid has `count` runs of blocks, each of which covers the channels.
+  template <class Kernel>
+  static void launch_over(int64_t count, const ConvParams& p, const Stream& stream) {
+    const int64_t channel_blocks = ceil_div(p.channels, kThreads * kRun);
+    launch_kernel<Kernel>({count * channel_blocks}, Params{p, FastDiv::by(channel_blocks)}, stream);
+  }
+
+  static AL_DEVICE FastDiv::Result index_and_channel(const Params& p) {
+    const auto [index, channel_block] = p.channel_blocks.divmod(blockIdx.x);
+    return {index, int(channel_block * kThreads + threadIdx.x) * kRun};
+  }
+};
+
+template <class X>
+struct StartConv : CausalConv<X> {
+  using Conv = CausalConv<X>;
+  using Conv::kHistory, Conv::kRun, Conv::input, Conv::with_type;
+  using typename Conv::Params, typename Conv::Run;
+
+  static constexpr int kMinBlocks = 6;
 
   template <class S>
   static AL_DEVICE Packed<S, kRun> read_column(const Params& p, int slot, int channel, int column) {
@@ -80,12 +98,8 @@ struct CausalConv {
     return bit_cast<Packed<S, kRun>>(values);
   }
 
-  static AL_DEVICE void with_state_type(const Params& p, auto f) {
-    p.state.dtype == DType::kF32 ? f(float{}) : f(X{});
-  }
-
   static AL_DEVICE void write_column(const Params& p, int slot, int channel, int column, Run run) {
-    with_state_type(p, [&]<class S>(S) {
+    with_type(p.state.dtype, [&]<class S>(S) {
       if (p.is_state_by_column)
         return store(p.state.template at<S>(slot, channel, column), narrow<S>(run));
       AL_UNROLL
@@ -94,56 +108,77 @@ struct CausalConv {
     });
   }
 
-  static AL_DEVICE void start_request(const Params& p, int index, int channel, Filter& filter) {
+  static AL_DEVICE void run(const Params& p) {
+    const FastDiv::Result place = Conv::index_and_channel(p);
+    const int index = place.quotient, channel = place.remainder;
+    if (channel >= p.channels) return;
     const StateRequest request = StateRequest::read(p.requests, index);
     const auto [first, tokens, accepted, slot, has_state] = request;
-    if (slot < 0) {
+    if (slot < 0) [[unlikely]] {
+      AL_NO_UNROLL
       for (int t = 0; t < tokens; ++t)
         store(p.out.template at<X>(first + t) + channel, Packed<X, kRun>{});
       return;
     }
-    Array<Packed<X, kRun>, kHistory> x;
-    AL_UNROLL
-    for (int t = 0; t < kHistory; ++t) x[t] = input(p, first + t, channel, t < tokens);
-    Array<Run, 2 * kHistory> line{};  // tokens -3 to 2
+    Packed<X, kRun> x = input(p, first, channel);
     const int unused = kMaxConvWidth - p.width;
-    if (has_state) {
-      with_state_type(p, [&]<class S>(S) {
-        Array<Packed<S, kRun>, kHistory> columns{};
-        AL_UNROLL
-        for (int i = 0; i < kHistory; ++i) {
-          if (i >= unused)
-            columns[i] =
-                read_column<S>(p, request.slot, channel, max(request.accepted - 1, 0) + i - unused);
-        }
-        AL_UNROLL
-        for (int i = 0; i < kHistory; ++i) line[i] = widen(columns[i]);
-      });
-    }
-    filter.settle(p, channel);
+    Array<Run, kMaxConvWidth> window{};
+    Array<Packed<X, kRun>, kHistory> narrow_columns{};
     AL_UNROLL
-    for (int t = 0; t < kHistory; ++t) {
-      line[kHistory + t] = widen(x[t]);
-      if (t < tokens) store(p.out.template at<X>(first + t) + channel, filter.apply(p, &line[t]));
+    for (int i = 0; i < kHistory; ++i) {
+      const int column = max(accepted - 1, 0) + i - unused;
+      if (!has_state || i < unused) continue;
+      if (p.state.dtype == DType::kF32)
+        window[i + 1] = widen(read_column<float>(p, slot, channel, column));
+      else
+        narrow_columns[i] = read_column<X>(p, slot, channel, column);
+    }
+    const typename Conv::Filter filter(p, channel);
+    AL_UNROLL
+    for (int i = 0; i < kHistory; ++i) {
+      if (p.state.dtype != DType::kF32) window[i + 1] = widen(narrow_columns[i]);
     }
 
     // Drafts leave the state after their first token, and then the rest of them.
-    const int from = (accepted ? 1 : tokens) - (p.width - 1);
-    AL_UNROLL
-    for (int t = 1 - kHistory; t < kHistory; ++t) {
-      if (t >= from && t < tokens) write_column(p, slot, channel, t - from, line[kHistory + t]);
+    const int count = p.is_decode ? tokens : min(tokens, kHistory), kept = accepted ? 1 : tokens;
+    AL_NO_UNROLL
+    for (int t = 0; t < count; ++t) {
+      window = {window[1], window[2], window[3], widen(x)};
+      if (t + 1 < count) x = input(p, first + t + 1, channel);
+      store(p.out.template at<X>(first + t) + channel, filter.apply(p, window.item));
+      AL_UNROLL
+      for (int i = 0; i < kHistory; ++i) {
+        const int column = t + 1 - kept + i - unused;
+        if (column >= 0 && (i + 1 == kHistory || t == 0))
+          write_column(p, slot, channel, column, window[i + 1]);
+      }
     }
+    if (p.is_decode && !p.requests.checkpoints) return;
     AL_NO_UNROLL
     for (int i = -1; i < p.requests.checkpoints; ++i) {
       const Checkpoint point = i < 0
                                    ? Checkpoint{tokens, slot}
                                    : Checkpoint::read(p.requests, index, i, accepted ? 0 : tokens);
-      const int oldest = i < 0 ? from : point.offset - (p.width - 1);
+      const int oldest = (i < 0 ? kept : point.offset) - (p.width - 1);
       AL_NO_UNROLL
-      for (int t = max(oldest, kHistory); t < point.offset; ++t)
-        write_column(p, point.slot, channel, t - oldest, widen(input(p, first + t, channel, true)));
+      for (int t = max(oldest, count); t < point.offset; ++t)
+        write_column(p, point.slot, channel, t - oldest, widen(input(p, first + t, channel)));
     }
   }
+
+  static void launch(const ConvParams& p, const Stream& stream) {
+    Conv::template launch_over<StartConv>(p.requests.batch + (p.requests.qo_indptr ? 2 : 0), p,
+                                          stream);
+  }
+};
+
+template <class X>
+struct ContinueConv : CausalConv<X> {
+  using Conv = CausalConv<X>;
+  using Conv::kHistory, Conv::kRun;
+  using typename Conv::Params, typename Conv::Run;
+
+  static constexpr int kMinBlocks = 4, kTileTokens = 16;
 
   // A bit for each token of the tile that is in a request with a slot, past its first three.
   static AL_DEVICE uint32_t tokens_to_write(const StateBatch& all, int first) {
@@ -168,17 +203,16 @@ struct CausalConv {
     return wave_reduce(mask, [](uint32_t a, uint32_t b) { return a | b; });
   }
 
-  static AL_DEVICE void continue_requests(const Params& p, int first, int channel, Filter& filter) {
-    const bool exists = channel < p.channels;
+  static AL_DEVICE void run(const Params& p) {
+    const auto [tile, own_channel] = Conv::index_and_channel(p);
+    const int first = tile * kTileTokens, channel = min(own_channel, p.channels - kRun);
     Array<Packed<X, kRun>, kHistory + kTileTokens> x;
     AL_UNROLL
-    for (int i = 0; i < kHistory + kTileTokens; ++i) {
-      const uint32_t token = first + i - kHistory;
-      x[i] = input(p, token, channel, exists && token < uint32_t(p.requests.tokens));
-    }
+    for (int i = 0; i < kHistory + kTileTokens; ++i)
+      x[i] = Conv::input(p, min(max(first + i - kHistory, 0), p.requests.tokens - 1), channel);
     const uint32_t mask = tokens_to_write(p.requests, first);
-    if (!exists || !mask) return;
-    filter.settle(p, channel);
+    if (own_channel >= p.channels || !mask) return;
+    const typename Conv::Filter filter(p, channel);
     AL_UNROLL
     for (int t = 0; t < kTileTokens; ++t) {
       const Run window[] = {widen(x[t]), widen(x[t + 1]), widen(x[t + 2]), widen(x[t + 3])};
@@ -187,25 +221,8 @@ struct CausalConv {
     }
   }
 
-  static AL_DEVICE void run(const Params& p) {
-    const auto [index, channel_block] = p.channel_blocks.divmod(blockIdx.x);
-    const int channel = (channel_block * kThreads + threadIdx.x) * kRun;
-    Filter filter;
-    if (channel < p.channels) filter.fetch(p, channel);
-    if (index >= p.request_blocks) {
-      continue_requests(p, (index - p.request_blocks) * kTileTokens, channel, filter);
-    } else if (channel < p.channels) {
-      start_request(p, index, channel, filter);
-    }
-  }
-
   static void launch(const ConvParams& p, const Stream& stream) {
-    const int64_t channel_blocks = ceil_div(p.channels, kThreads * kRun);
-    const bool is_ragged = bool(p.requests.qo_indptr);
-    const int requests = p.requests.batch + 2 * is_ragged;
-    const int tiles = is_ragged * ceil_div(p.requests.tokens, kTileTokens);
-    launch_kernel<CausalConv>({(int64_t{requests} + tiles) * channel_blocks},
-                              Params{p, FastDiv::by(channel_blocks), requests}, stream);
+    Conv::template launch_over<ContinueConv>(ceil_div(p.requests.tokens, kTileTokens), p, stream);
   }
 };
 

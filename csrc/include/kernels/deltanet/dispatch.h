@@ -11,19 +11,23 @@ namespace aiter_like {
 template <template <class, bool> class Kernels, class X, bool kPerChannel>
 void launch_for_gate(const DeltaRuleParams& p, const Stream& stream) {
   using K = Kernels<X, kPerChannel>;
-  RecurrentDeltaRule<X, kPerChannel>::launch(p, stream);
+  const StateBatch& all = p.requests;
+  if (!all.qo_indptr && !all.num_accepted && !all.checkpoints && p.state.dtype == DType::kF32)
+    return RecurrentDeltaRule<X, kPerChannel, true>::launch(p, stream);
+  RecurrentDeltaRule<X, kPerChannel, false>::launch(p, stream);
   if (!p.plan.max_prompts) return;
-  float fused_share = 0;
-  if constexpr (requires { typename K::Fused; }) fused_share = K::Fused::share(p, stream);
-  // The longest prompt has at least the mean share, and at most all.
-  const bool may_fuse = fused_share * p.plan.max_prompts >= 1, may_split = fused_share < 1;
+  const int heads = p.value_heads.divisor;
+  float slack = 0;
+  if constexpr (requires { typename K::Fused; }) slack = K::Fused::slack(p);
+  if (slack * p.plan.max_prompts * heads < stream.compute_units) slack = 0;  // too few blocks
   launch_kernel<PlanChunks>(
-      {1}, PlanChunks::Params{p.requests, p.plan, p.most_recurrent, may_fuse ? fused_share : 0},
+      {1}, PlanChunks::Params{all, p.plan, p.most_recurrent, heads, stream.compute_units, slack},
       stream);
   if constexpr (requires { typename K::Fused; }) {
-    if (may_fuse) K::Fused::launch(p, stream);
+    if (slack > 0) K::Fused::launch(p, stream);
   }
-  if (may_split) K::Save::launch(p, stream), K::Scan::launch(p, stream);
+  K::Save::launch(p, stream);
+  K::Scan::launch(p, stream);
 }
 
 template <template <class, bool> class Kernels, class X>

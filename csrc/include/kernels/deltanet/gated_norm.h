@@ -24,7 +24,7 @@ struct GatedNorm {
     for (int j = 0; j < kRuns; ++j) {
       x[j] = load_first<true, kRun>(p.x.at<X>(token, head) + column(j), width - column(j));
       gate[j] = load_first<true, kRun>(p.gate.at<X>(token, head) + column(j), width - column(j));
-      if (column(j) < width) weight[j].fetch(p.weight.data, column(j), p.weight.dtype);
+      weight[j] = weight[j].fetch(p.weight.data, min(column(j), p.width - kRun), p.weight.dtype);
     }
     float squares = 0;
     AL_UNROLL

@@ -14,16 +14,18 @@ struct PlanChunks {
     StateBatch requests;
     ChunkPlan plan;
     int most_recurrent;
-    float fused_share;  // one pass is quicker unless a prompt has more than this of all chunks
+    int heads, compute_units;
+    float fused_slack;  // one pass is quicker if no block has more than this times the mean work
   };
 
   struct Shared {
     int tokens[kThreads], first_token[kThreads], first_chunk[kThreads];
+    int most_work[kThreads / kWaveSize];
   };
 
   static AL_DEVICE void run(const Params& p, Shared& shared) {
     const int thread = threadIdx.x;
-    int prompts = 0, longest = 0;
+    int prompts = 0, most_work = 0;  // chunks, of the busiest block of one pass
     int64_t chunks = 0;
     for (int base = 0; base < p.requests.batch; base += kThreads) {
       const int count = min(kThreads, p.requests.batch - base);
@@ -38,13 +40,16 @@ struct PlanChunks {
       for (int i = 0; i < count; ++i) {
         const int other = shared.tokens[i], its_chunks = ceil_div(other, kChunkTokens);
         if (other > tokens || (other == tokens && i < thread)) ++rank, first_chunk += its_chunks;
-        prompts += other > 0, chunks += its_chunks, longest = max(longest, its_chunks);
+        prompts += other > 0, chunks += its_chunks;
       }
       // Only requests that overlap need more room, and reading those has reported a fault.
       if (prompts > p.plan.max_prompts || chunks > p.plan.max_chunks) {
         prompts = chunks = 0;
         break;
       }
+      // Some block gets `rounds` heads of this prompt or of longer ones.
+      const int rounds = ceil_div(uint32_t(rank + 1) * p.heads, p.compute_units);
+      most_work = max(most_work, rounds * ceil_div(tokens, kChunkTokens));
       if (tokens) {
         p.plan.prompts[rank] = {base + thread,    request.first_token, tokens,
                                 int(first_chunk), request.slot,        request.has_state};
@@ -61,7 +66,9 @@ struct PlanChunks {
       }
       sync_block();
     }
-    if (thread == 0) *p.plan.counts = {prompts, int(chunks), 0, longest <= p.fused_share * chunks};
+    most_work = block_reduce(most_work, Max{}, shared.most_work);
+    const bool is_fused = float(most_work) * p.compute_units < p.fused_slack * chunks * p.heads;
+    if (thread == 0) *p.plan.counts = {prompts, int(chunks), 0, is_fused};
   }
 };
 

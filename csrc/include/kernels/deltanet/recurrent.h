@@ -15,7 +15,9 @@
 
 namespace aiter_like {
 
-template <class X, bool kPerChannel>
+// kIsPlain is for the usual decode: a token for each request, an fp32 pool and no other option. A
+// small batch waits for little but instructions and parameters, and this has half of them.
+template <class X, bool kPerChannel, bool kIsPlain>
 struct RecurrentDeltaRule {
   static constexpr int kThreads = 128, kMinBlocks = 4;
   static constexpr int kSharers = 16, kLaneRows = 4, kRows = kThreads / kSharers * kLaneRows;
@@ -38,45 +40,68 @@ struct RecurrentDeltaRule {
 
   static AL_DEVICE int column(int run) { return (run * kSharers + threadIdx.x % kSharers) * kRun; }
 
+  // Lanes past a narrow head load its last run again, so that no load needs a branch.
+  static AL_DEVICE int loaded_column(const Params& p, int run) {
+    return min(column(run), p.key_dim - kRun);
+  }
+
   static AL_DEVICE Token fetch(const Params& p, int token, int head, int row) {
-    Token t{};
+    Token t;
     const int key_head = p.group.div(head);
     AL_UNROLL
     for (int j = 0; j < kRuns; ++j) {
-      if (column(j) >= p.key_dim) continue;
-      t.q[j] = load<kRun>(p.q.template at<X>(token, key_head) + column(j));
-      t.k[j] = load<kRun>(p.k.template at<X>(token, key_head) + column(j));
-      if (j < kGateRuns) t.g[j].fetch(p.g.at(token, head), kPerChannel * column(j), p.g.dtype);
+      t.q[j] = load<kRun>(p.q.template at<X>(token, key_head) + loaded_column(p, j));
+      t.k[j] = load<kRun>(p.k.template at<X>(token, key_head) + loaded_column(p, j));
+      if (j < kGateRuns)
+        t.g[j] = t.g[j].fetch(p.g.at(token, head), kPerChannel * loaded_column(p, j), p.g.dtype);
     }
-    if (row < p.value_dim) t.v = load<kLaneRows>(p.v.template at<X>(token, head) + row);
-    t.beta.fetch(p.beta.at(token, head), 0, p.beta.dtype);
+    t.v = load<kLaneRows>(p.v.template at<X>(token, head) + row);
+    t.beta = t.beta.fetch(p.beta.at(token, head), 0, p.beta.dtype);
     return t;
   }
 
-  // Calls `f(r, j, address)` for each run of the state that this thread has.
+  // Calls `f(r, address)` for a run of each of this thread's rows.
   template <class S>
-  static AL_DEVICE void for_runs(const Params& p, int slot, int head, int row, auto f) {
-    if (row >= p.value_dim) return;
-    char* first = p.state.at(slot, head, row) + column(0) * sizeof(S);
+  static AL_DEVICE void for_rows(const Params& p, int slot, int head, int row, int run, auto f) {
+    char* address = p.state.at(slot, head, row) + loaded_column(p, run) * sizeof(S);
     AL_UNROLL
-    for (int r = 0; r < kLaneRows; ++r, first += p.state.byte_stride[2]) {
-      AL_UNROLL
-      for (int j = 0; j < kRuns; ++j) {
-        if (column(j) < p.key_dim) f(r, j, reinterpret_cast<S*>(first) + j * kSharers * kRun);
-      }
-    }
+    for (int r = 0; r < kLaneRows; ++r, address += p.state.byte_stride[2])
+      f(r, reinterpret_cast<S*>(address));
   }
 
   static AL_DEVICE Rows load_state(const Params& p, int slot, int head, int row) {
-    Rows state{};
-    with_float_type(p.state.dtype, [&]<class S>(S) {
-      Array<Packed<S, kRun>, kLaneRows * kRuns> runs{};
-      for_runs<S>(p, slot, head, row,
-                  [&](int r, int j, const S* from) { runs[r * kRuns + j] = load<kRun>(from); });
+    Rows state;
+    with_float_type(kIsPlain ? DType::kF32 : p.state.dtype, [&]<class S>(S) {
       AL_UNROLL
-      for (int i = 0; i < kLaneRows * kRuns; ++i) state[i / kRuns][i % kRuns] = widen(runs[i]);
+      for (int j = 0; j < kRuns; ++j) {
+        for_rows<S>(p, slot, head, row, j,
+                    [&](int r, const S* from) { state[r][j] = widen(load<kRun>(from)); });
+      }
     });
     return state;
+  }
+
+  static AL_DEVICE void store_state(const Params& p, int slot, int head, int row,
+                                    const Rows& state) {
+    with_float_type(kIsPlain ? DType::kF32 : p.state.dtype, [&]<class S>(S) {
+      AL_UNROLL
+      for (int j = 0; j < kRuns; ++j) {
+        if (column(j) >= p.key_dim) continue;
+        for_rows<S>(p, slot, head, row, j,
+                    [&](int r, S* to) { store(to, narrow<S>(state[r][j])); });
+      }
+    });
+  }
+
+  static AL_DEVICE Array<Run, kRuns> decays(const Params& p, const auto& gate, const Token& token) {
+    Array<Run, kRuns> decay;
+    AL_UNROLL
+    for (int j = 0; j < kGateRuns; ++j) {
+      const auto logs = gate[j].log2_decays(p, token.g[j].get(p.g.dtype));
+      AL_UNROLL
+      for (int i = 0; i < kRun; ++i) decay[j][i] = fast_exp2(logs[i % kGates]);
+    }
+    return kPerChannel ? decay : filled<kRuns>(decay[0]);
   }
 
   static AL_DEVICE float dot(const Array<Run, kRuns>& a, const Array<Run, kRuns>& b) {
@@ -91,7 +116,11 @@ struct RecurrentDeltaRule {
                                           const Array<Run, kRuns>& decay) {
     Array<Run, kRuns> q, k;
     AL_UNROLL
-    for (int j = 0; j < kRuns; ++j) q[j] = widen(t.q[j]), k[j] = widen(t.k[j]);
+    for (int j = 0; j < kRuns; ++j) {
+      const uint32_t kept = column(j) < p.key_dim ? ~0u : 0;
+      q[j] = widen(Packed<X, kRun>{t.q[j].word[0] & kept, t.q[j].word[1] & kept});
+      k[j] = widen(Packed<X, kRun>{t.k[j].word[0] & kept, t.k[j].word[1] & kept});
+    }
     const float q_factor = p.scale * norm_factor(p, dot(q, q)),
                 k_factor = norm_factor(p, dot(k, k));
     const float beta = activated_beta(p, t.beta.get(p.beta.dtype)[0]), q_dot_k = dot(q, k);
@@ -112,55 +141,50 @@ struct RecurrentDeltaRule {
     const StateBatch& all = p.requests;
     const auto [item, row_block] = p.row_blocks.divmod(blockIdx.x);
     const auto [index, head] = p.value_heads.divmod(item);
-    const int row = row_block * kRows + threadIdx.x / kSharers * kLaneRows;
-    const bool writes_out = threadIdx.x % kSharers == 0 && row < p.value_dim;
-
-    PendingFloats<X, 1> a_log;
-    Array<PendingFloats<X, kGates>, kGateRuns> bias;
-    if (p.a_log) a_log.fetch(p.a_log.at(head), 0, p.a_log.dtype);
-    AL_UNROLL
-    for (int j = 0; j < kGateRuns; ++j) {
-      if (p.bias && column(j) < p.key_dim)
-        bias[j].fetch(p.bias.at(head), kPerChannel * column(j), p.bias.dtype);
-    }
-
-    const StateRequest request = StateRequest::read(all, index);
-    if (request.is_prompt(p.most_recurrent)) return;
-    if (request.slot < 0) {
+    const int own_row = row_block * kRows + threadIdx.x / kSharers * kLaneRows;
+    const int row = min(own_row, p.value_dim - kLaneRows);
+    const bool exists = own_row < p.value_dim;
+    Array<PendingGate<X, kGates>, kGateRuns> gate;
+    Token token;
+    const auto fetch_first = [&](int first_token) {
+      token = fetch(p, first_token, head, row);
+      AL_UNROLL
+      for (int j = 0; j < kGateRuns; ++j)
+        gate[j] = gate[j].fetch(p, head, kPerChannel * loaded_column(p, j));
+    };
+    const StateRequest request =
+        kIsPlain ? StateRequest::read_decode(all, index, [&] { fetch_first(index); })
+                 : StateRequest::read(all, index);
+    if (request.slot < 0 || (!kIsPlain && request.is_prompt(p.most_recurrent))) [[unlikely]] {
       AL_NO_UNROLL
-      for (int t = threadIdx.x % kSharers; t < request.tokens && row < p.value_dim; t += kSharers)
+      for (int t = threadIdx.x % kSharers; t < request.tokens && request.slot < 0 && exists;
+           t += kSharers)
         store(p.out.template at<X>(request.first_token + t, head) + row, Packed<X, kLaneRows>{});
       return;
     }
 
-    Token token = fetch(p, request.first_token, head, row);
-    Rows state = request.has_state ? load_state(p, request.slot, head, row) : Rows{};
+    if (!kIsPlain) fetch_first(request.first_token);
+    // A first use of the token before the state is asked for, or every use would wait for both.
+    Array<Run, kRuns> decay;
+    if (kIsPlain) decay = decays(p, gate, token);
+    Rows state{};
+    if (request.has_state) [[likely]]
+      state = load_state(p, request.slot, head, row);
     for (int t = 0;;) {
       int64_t slot = t + 1 == request.tokens ? request.slot : -1;
-      if (request.accepted) slot = load_index(all.slots.at(index, t), all.slots.dtype);
-      Array<Run, kRuns> decay;
-      AL_UNROLL
-      for (int j = 0; j < kGateRuns; ++j) {
-        const auto logs = log2_decays(p, token.g[j].get(p.g.dtype) + bias[j].get(p.bias.dtype),
-                                      a_log.get(p.a_log.dtype)[0]);
-        AL_UNROLL
-        for (int i = 0; i < kRun; ++i) decay[j][i] = fast_exp2(logs[i % kGates]);
-      }
-      if (!kPerChannel) decay = filled<kRuns>(decay[0]);
+      if (request.accepted) [[unlikely]]
+        slot = load_index(all.slots.at(index, t), all.slots.dtype);
+      if (!kIsPlain) decay = decays(p, gate, token);
       const Floats<kLaneRows> out = step(p, state, token, decay);
-      if (writes_out)
+      if (exists && threadIdx.x % kSharers == 0)
         store(p.out.template at<X>(request.first_token + t, head) + row, narrow<X>(out));
       if (++t < request.tokens) token = fetch(p, request.first_token + t, head, row);
-      if (all.slot_bound.holds_unless_padding(slot)) {
-        with_float_type(p.state.dtype, [&]<class S>(S) {
-          for_runs<S>(p, slot, head, row,
-                      [&](int r, int j, S* to) { store(to, narrow<S>(state[r][j])); });
-        });
-      }
+      if (exists && (kIsPlain || all.slot_bound.holds_unless_padding(slot)))
+        store_state(p, slot, head, row, state);
       if (t == request.tokens) break;
     }
     AL_NO_UNROLL
-    for (int i = threadIdx.x; i < all.checkpoints; i += kThreads)
+    for (int i = threadIdx.x; !kIsPlain && i < all.checkpoints; i += kThreads)
       Checkpoint::read(all, index, i, 0);
   }
 

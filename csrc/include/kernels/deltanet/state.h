@@ -9,7 +9,7 @@
 
 namespace aiter_like {
 
-constexpr int kStateWaves = 4, kStateRows = 16 * kStateWaves;  // that share a tile of values
+constexpr int kStateRows = 16 * kGroupWaves;
 
 // The products of a chunk's step, one wave at a time. They are done when they return.
 template <class X>
@@ -20,10 +20,12 @@ struct WaveProducts {
   template <int kSteps>
   static AL_DEVICE void with_rows(auto& sums, const Array<typename F::Operand, kSteps>& a,
                                   const auto& tile, int first_column, bool add) {
+    constexpr int kTiles = sizeof sums[0] / sizeof(Floats<4>);
     if (!add) sums = {};
     AL_UNROLL
-    for (int i = 0; i < 2 * kSteps; ++i)
-      F::multiply(sums, i % 2, a[i / 2], F::load(tile, i % 2 * 16, first_column + i / 2 * 16));
+    for (int i = 0; i < kTiles * kSteps; ++i)
+      F::multiply(sums, i % kTiles, a[i / kTiles],
+                  F::load_right(tile, i % kTiles * 16, first_column + i / kTiles * 16));
   }
 
   // sums += a tile
@@ -32,7 +34,7 @@ struct WaveProducts {
     AL_UNROLL
     for (int i = 0; i < 2 * kTiles; ++i) {
       F::multiply(sums, i % kTiles, a[i / kTiles],
-                  F::load_transposed(tile, i / kTiles * 16, i % kTiles * 16));
+                  F::load_right_transposed(tile, i / kTiles * 16, i % kTiles * 16));
     }
   }
 
@@ -63,38 +65,37 @@ class PromptState {
       });
     }
     save_if_due();
+    out_ =
+        p.out.at(prompt.first_token + lane_id() / 2, head) + (row_ + lane_id() % 2 * 8) * sizeof(X);
+    out_tokens_ = row_ + lane_id() % 2 * 8 < p.value_dim ? prompt.tokens - lane_id() / 2 : 0;
   }
 
-  // Takes the next chunk, and overwrites this wave's columns of `values`. `meanwhile` is called
-  // while the longest products run.
-  AL_DEVICE void advance(const Chunk<X, kPerChannel>& chunk, Values& values, auto meanwhile) {
+  // Takes the next chunk, and overwrites this wave's columns of `values`.
+  AL_DEVICE void advance(const Chunk<X, kPerChannel>& chunk, Values& values) {
+    const auto& mixing = chunk.mixing;
+    const auto key_factor = by_column<F, kChunkTokens>(mixing.key_factor);
+    const auto query_factor = by_column<F, kChunkTokens>(mixing.query_factor);
+    const Array<Operand, 2> v{F::load_transposed(values, 0, row_in_tile()),
+                              F::load_transposed(values, 16, row_in_tile())};
+    typename F::template Sums<2 * kChunkTokens> with_state;
     ByToken recalled, out, update;
     const auto state = rounded(sums_);
-    Products::with_rows(recalled, state, chunk.k[0], 0, false);
-    Products::with_rows(out, state, chunk.q, 0, false);
-    meanwhile();
-    const auto decay =
-        kPerChannel ? by_column<kMaxKeyDim>(chunk.decay) : filled<kMaxKeyDim / 4>(chunk.decay[0]);
+    const auto decay = kPerChannel ? by_column<F, kMaxKeyDim>(mixing.decay)
+                                   : filled<kMaxKeyDim / 4>(mixing.decay[0]);
     AL_UNROLL
     for (int r = 0; r < F::kLaneRows; ++r) sums_[r] = sums_[r] * decay;
-    const auto key_factor = by_column<kChunkTokens>(chunk.key_factor);
-    const auto query_factor = by_column<kChunkTokens>(chunk.query_factor);
-    const Array<typename F::template Sums<16>, 2> v{
-        F::widened(F::load_transposed(values, 0, row_in_tile())),
-        F::widened(F::load_transposed(values, 16, row_in_tile()))};
+    Products::with_rows(with_state, state, chunk.inputs, 0, false);
 
-    Products::template wait<0>(recalled);
-    Products::template wait<0>(out);
+    Products::template wait<0>(with_state);
     AL_UNROLL
-    for (int r = 0; r < F::kLaneRows; ++r) {
-      AL_UNROLL
-      for (int i = 0; i < kChunkTokens / 4; ++i)
-        recalled[r][i] = fmaf(-key_factor[i], recalled[r][i], v[i / 4][r][i % 4]);
-      out[r] = out[r] * query_factor;
+    for (int e = 0; e < F::kLaneRows * kChunkTokens / 4; ++e) {
+      const int r = e / 8, i = e % 8;
+      recalled[r][i] = fmaf(-key_factor[i], with_state[r][i], F::widened(v[i / 4])[r][i % 4]);
+      out[r][i] = query_factor[i] * with_state[r][8 + i];
     }
     const auto residual = rounded(recalled);
-    Products::with_rows(update, residual, chunk.mix, 0, false);
-    Products::with_rows(out, residual, chunk.mix, kChunkTokens, true);
+    Products::with_rows(update, residual, mixing.mix, 0, false);
+    Products::with_rows(out, residual, mixing.mix, kChunkTokens, true);
     Products::template wait<1>(update);
     Products::with_columns(sums_, rounded(update), chunk.written_keys());
     Products::template wait<1>(out);
@@ -102,13 +103,14 @@ class PromptState {
     Products::template wait<0>(sums_);
 
     done_ = min(done_ + kChunkTokens, prompt_.tokens);
-    if (done_ == next_save_) save_if_due();
+    if (done_ == next_save_) [[unlikely]]
+      save_if_due();
   }
 
  private:
   static constexpr int kRuns = kMaxKeyDim / 4 / F::kRun;
 
-  static AL_DEVICE int row_in_tile() { return wave_id() % kStateWaves * 16; }
+  static AL_DEVICE int row_in_tile() { return wave_id() % kGroupWaves * 16; }
 
   template <int kCount>
   static AL_DEVICE auto rounded(const Array<Floats<kCount>, F::kLaneRows>& sums) {
@@ -116,16 +118,6 @@ class PromptState {
     AL_UNROLL
     for (int n = 0; n < kCount / 4; ++n) operands[n] = F::rounded(sums, n);
     return operands;
-  }
-
-  // The entries for this lane's columns.
-  template <int kColumns>
-  static AL_DEVICE Floats<kColumns / 4> by_column(const float* entries) {
-    Array<Packed<float, F::kRun>, kColumns / 4 / F::kRun> runs;
-    AL_UNROLL
-    for (int i = 0; i < kColumns / 4; i += F::kRun)
-      runs[i / F::kRun] = load<F::kRun>(entries + F::column(i));
-    return bit_cast<Floats<kColumns / 4>>(runs);
   }
 
   template <class S>
@@ -141,18 +133,21 @@ class PromptState {
     }
   }
 
-  AL_DEVICE void write_out(const Array<Operand, 2>& out, Values& values) const {
+  AL_DEVICE void write_out(const Array<Operand, 2>& out, Values& values) {
     sync_wave();
     F::store_transposed(values, 0, row_in_tile(), out[0]);
     F::store_transposed(values, 16, row_in_tile(), out[1]);
     sync_wave();
-    const int column = lane_id() % 2 * 8;
+    constexpr int kAtOnce = kWaveSize / 2, kCount = kChunkTokens / kAtOnce;
+    Array<Packed<X, 8>, kCount> pieces;
     AL_UNROLL
-    for (int i = 0; i < 2 * kChunkTokens / kWaveSize; ++i) {
-      const int t = lane_id() / 2 + i * kWaveSize / 2;
-      const auto piece = load<8>(values.at(t, row_in_tile() + column));
-      if (done_ + t < prompt_.tokens && row_ + column < p_.value_dim)
-        store(p_.out.template at<X>(prompt_.first_token + done_ + t, head_) + row_ + column, piece);
+    for (int i = 0; i < kCount; ++i)
+      pieces[i] =
+          load<8>(values.at(lane_id() / 2, row_in_tile() + lane_id() % 2 * 8) + i * kAtOnce * 64);
+    sync_wave();
+    AL_UNROLL
+    for (int i = 0; i < kCount; ++i, out_ += kAtOnce * p_.out.byte_stride[0]) {
+      if (done_ + i * kAtOnce < out_tokens_) store(reinterpret_cast<X*>(out_), pieces[i]);
     }
   }
 
@@ -177,6 +172,8 @@ class PromptState {
   const Prompt prompt_;
   const int head_, row_;
   int done_ = 0, next_save_;  // tokens
+  char* out_;                 // this lane's next 16 bytes
+  int out_tokens_;            // they exist until this many tokens are done
   typename F::template Sums<kMaxKeyDim> sums_{};
 };
 
