@@ -28,19 +28,19 @@ void check_weights(const TensorView& weights) {
   }
 }
 
-// Whether a product of this many tiles of rows, `rows` each, is quicker with sliced-K. Memory is
-// busy only if about half of the GPU has work. The rest is a rough count of stages.
-bool prefers_slices(const Product& p, double groups, double rows, int compute_units) {
-  const int most_rows = 1 << log2_most_tile_rows(p.b.dtype), steps = ceil_div(p.row_bytes, 128);
-  const auto time = [&](int tile_rows, int tile_columns, int tile_steps) {
-    const double tiles = groups * std::ceil(rows / tile_rows) * ceil_div(p.columns, tile_columns);
-    const double in_last = std::fmod(tiles, compute_units) / compute_units;
-    const double last = in_last ? std::max(in_last, rows > 32 ? 1 : 0.6) : 0;
-    return (std::floor(tiles / compute_units) + last) * (tile_steps + 1);
-  };
-  return 1.1 * time(most_rows / Product::kSlabs, Product::kSlabRows,
-                    ceil_div(steps, Product::kSlabs)) <
-         time(most_rows, Product::kTileColumns, steps);
+// The time of a product for `groups` experts with `rows` each, in tiles of 1 / 2^shrink of the most
+// rows. A quarter means sliced-K. With few rows, memory is busy once 60% of the GPU has work.
+double estimate(const Product& p, double groups, double rows, int shrink, int compute_units) {
+  constexpr double kStageTimes[] = {0.76, 0.52, 0.66};  // in microseconds, on an H200
+  const int tile_rows = 1 << (log2_most_tile_rows(p.b.dtype) - shrink);
+  const int slices = shrink == 2 ? Product::kSlabs : 1;
+  const double tiles =
+      groups * std::ceil(rows / tile_rows) * ceil_div(p.columns, Product::kTileColumns / slices);
+  const double in_last = std::fmod(tiles, compute_units) / compute_units;
+  const double last = in_last ? std::max(in_last, rows > 32 ? 1 : 0.6) : 0;
+  const double stages =
+      (std::floor(tiles / compute_units) + last) * (ceil_div(p.row_bytes, 128 * slices) + 1);
+  return stages * (rows > 32 ? kStageTimes[shrink] : shrink == 2 ? 1.1 : 1);
 }
 
 void set_tiles(const Call& call, Product& p, int tiles, int log2_tile_rows) {
@@ -79,8 +79,11 @@ AL_OP(gemm_fp8, const TensorView& a, const TensorView& a_scale, const TensorView
             .row_bytes = call.count("K", k),
             .dtype = out.dtype,
             .out = {strided<1>(out)}};
-  p.is_sliced = prefers_slices(p, 1, m, call.stream().compute_units);
-  const int log2_tile_rows = log2_most_tile_rows(b.dtype) - 2 * p.is_sliced;
+  const int shrink = std::ranges::min({0, 1, 2}, {}, [&](int shrink) {
+    return estimate(p, 1, p.a_rows, shrink, call.stream().compute_units);
+  });
+  p.is_sliced = shrink == 2;
+  const int log2_tile_rows = log2_most_tile_rows(b.dtype) - shrink;
   set_tiles(call, p, ceil_div(p.a_rows, 1 << log2_tile_rows), log2_tile_rows);
   launch(p, call.stream());
 }
@@ -183,8 +186,10 @@ AL_OP(moe_experts, const TensorView& x, const TensorView& w1, const TensorView& 
   const double rows = std::max(1., std::round(tokens * share * experts / busy));
   const int log2_most = log2_most_tile_rows(w1.dtype);
   for (Product* p : {&up, &down}) {
-    p->is_sliced = rows <= 1 << (log2_most - 3) &&
-                   prefers_slices(*p, std::round(busy), rows, stream.compute_units);
+    const auto time = [&](int shrink) {
+      return estimate(*p, std::round(busy), rows, shrink, stream.compute_units);
+    };
+    p->is_sliced = rows <= 1 << (log2_most - 3) && time(2) < time(0);
   }
   const int log2_tile_rows = log2_most - 2 * (up.is_sliced || down.is_sliced);
   const int tiles = std::min<int>(pairs, (pairs >> log2_tile_rows) + experts);

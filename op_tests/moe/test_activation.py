@@ -15,7 +15,7 @@ NAMES = ("silu", "gelu", "gelu_tanh", "swigluoai")
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("name", NAMES)
 def test_strided_rows_match_float64(device, on_gpu, name, dtype):
-    guards, rows = Guards(), 999 if on_gpu else 7
+    guards, rows = Guards(), 1999 if on_gpu else 65
     input = guards.around((4 * torch.randn(rows, 2 * 1032, device=device)).to(dtype))
     out = guards.around(marked((rows, 1032), dtype, device))
     assert getattr(ops, f"{name}_and_mul")(input, out) is out

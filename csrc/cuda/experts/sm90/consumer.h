@@ -1,8 +1,9 @@
 // A consumer warpgroup of Hopper's grouped product. W is the dtype of the operands. It leaves
 // each tile's results in shared memory, for the epilogue.
 //
-// In a tile of more than 64 rows, each warpgroup takes 64 of them against all four slabs. With
-// fewer the operands are swapped: it takes two slabs, and the rows are the columns of its wgmmas.
+// In a tile of more than 64 rows, each warpgroup takes 64 of them against all four slabs. Otherwise
+// it takes all the rows against two slabs. Up to 32 rows the operands are swapped, and the rows are
+// the columns of its wgmmas.
 //
 // An fp8 wgmma keeps only 14 bits of its sums, and each 128 terms have their own scales. So each
 // stage's products start from zero, and are then scaled and added to sums in fp32.
@@ -23,8 +24,8 @@ class Sm90ProductConsumer {
   AL_DEVICE void run() {
     for_each_tile(shared_, [&](const ProductTile& tile, auto&&...) {
       const int rows = tile.rows;
-      rows > 64   ? many_rows()
-      : rows > 32 ? few_rows<64>()
+      rows > 64   ? many_rows<2>()
+      : rows > 32 ? many_rows<1>()
       : rows > 16 ? few_rows<32>()
                   : few_rows<16>();
       shared_.of_results.full.arrive_as_warp();
@@ -56,25 +57,32 @@ class Sm90ProductConsumer {
       ptx::wgmma(W{}, d, stage + (left + k), stage + (right + k), add || k > 0);
   }
 
+  // For kHalves pairs of slabs.
+  template <int kHalves>
   AL_DEVICE void many_rows() {
-    const int steps = Shared::Steps::count(p_), rows = kRowsOffset + warpgroup() * kSlabBytes;
-    const int row = warp_ * 16 + AccumulatorLayout::row(0);
-    Array<ptx::Accumulator<128>, 2> sums{};  // one of 256 would not assemble in 128 registers
+    const int first_half = kHalves == 1 ? warpgroup() : 0,
+              first_row = (kHalves == 1 ? warp_ % 4 : warp_) * 16;
+    const auto slabs = [&](int half) { return (first_half + half) * 2 * kSlabBytes; };
+    const int steps = Shared::Steps::count(p_),
+              rows = kRowsOffset + (kHalves - 1) * warpgroup() * kSlabBytes;
+    const int row = first_row + AccumulatorLayout::row(0);
+    Array<ptx::Accumulator<128>, kHalves> sums{};  // one of 256 would not assemble in 128 registers
     AL_NO_UNROLL
     for (int step = 0; step < steps; ++step, at_.advance()) {
       const Descriptor stage = await_stage();
       if constexpr (kIsScaled) {
         const Shared::Scales& scales = shared_.scales[at_.stage];
         AL_UNROLL
-        for (int half = 0; half < 2; ++half) {
+        for (int half = 0; half < kHalves; ++half) {
           ptx::Accumulator<kScaleBlock> products;
           ptx::wgmma_begin();
-          multiply(products, stage, rows, half * 2 * kSlabBytes, false);
+          multiply(products, stage, rows, slabs(half), false);
           ptx::wgmma_commit();
-          const auto factors = Floats<2>{scales.a[row], scales.a[row + 8]} * scales.b[2 * half];
+          const auto factors =
+              Floats<2>{scales.a[row], scales.a[row + 8]} * scales.b[2 * (first_half + half)];
           ptx::wgmma_wait<0>();
           ptx::pin(products);
-          if (half == 1) shared_.barriers[at_.stage].empty.arrive_as_warp();
+          if (half == kHalves - 1) shared_.barriers[at_.stage].empty.arrive_as_warp();
           AL_UNROLL
           for (int i = 0; i < 64; ++i) {
             float& sum = sums[half][i % 2][i / 2];
@@ -84,8 +92,9 @@ class Sm90ProductConsumer {
         }
       } else {
         ptx::wgmma_begin();
-        multiply(sums[0], stage, rows, 0, true);
-        multiply(sums[1], stage, rows, 2 * kSlabBytes, true);
+        AL_UNROLL
+        for (int half = 0; half < kHalves; ++half)
+          multiply(sums[half], stage, rows, slabs(half), true);
         ptx::wgmma_commit();
         ptx::wgmma_wait<1>();
         if (step > 0) shared_.barriers[at_.previous_stage()].empty.arrive_as_warp();
@@ -93,19 +102,19 @@ class Sm90ProductConsumer {
     }
     if constexpr (!kIsScaled) {
       ptx::wgmma_wait<0>();
-      ptx::pin(sums[0]), ptx::pin(sums[1]);
+      ptx::pin(sums[0]), ptx::pin(sums[kHalves - 1]);
       shared_.barriers[at_.previous_stage()].empty.arrive_as_warp();
     }
 
     await_room();
     AL_UNROLL
     for (int r = 0; r < 2; ++r) {
-      const int line = warp_ * 16 + 8 * r + lane_id() % 8;
+      const int line = first_row + 8 * r + lane_id() % 8, run = 16 * first_half + lane_id() / 8;
       const auto stage = [&]<class X>(X) {
         AL_UNROLL
-        for (int i = 0; i < Shared::Results::kRowRuns / 4; ++i) {
+        for (int i = 0; i < 4 * kHalves; ++i) {
           const auto words = narrow<X>(bit_cast<Array<Floats<8>, 4>>(sums[i / 4][r])[i % 4]);
-          ptx::stmatrix(ptx::shared_address(&shared_.results.at(line, 4 * i + lane_id() / 8)),
+          ptx::stmatrix(ptx::shared_address(&shared_.results.at(line, run + 4 * i)),
                         bit_cast<Array<uint32_t, 4>>(words));
         }
       };
@@ -159,11 +168,11 @@ class Sm90ProductConsumer {
     // With sliced-K, the second warpgroup hands its sums to the first in lines that no row uses.
     using Flat = Floats<2 * kCount>;
     auto slabs = bit_cast<Array<Flat, 2>>(sums);
-    const bool is_sliced = kRows <= Shared::kBoxLines && p_.is_sliced;
+
     float* const handed = reinterpret_cast<float*>(shared_.results.runs[Shared::kBoxLines]) +
                           threadIdx.x % kWarpgroup;
     await_room();
-    if (is_sliced) {
+    if (p_.is_sliced) {
       slabs[0] = slabs[0] + slabs[1];
       AL_UNROLL
       for (int i = 0; i < 2 * kCount; ++i) {

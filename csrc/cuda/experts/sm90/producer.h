@@ -111,8 +111,8 @@ struct Sm90ProductProducer {
           ptx::mbarrier_arrive_expecting(full, boxes * kBoxBytes);
           AL_UNROLL
           for (int i = 0; i < kWarpBoxes; ++i) {
-            const int x = step * Shared::kRowBytes / 2,
-                      y = tile.first_row + first_row + i * kWaveSize;
+            const int x = Steps::first_byte(p, step, first_box + i) / 2;
+            const int y = tile.first_row + (p.is_sliced ? 0 : first_row + i * kWaveSize);
             if (i < boxes) ptx::tma_load(lines + i * kBoxBytes, p.a_map, full, x, y, 0);
           }
         });

@@ -28,7 +28,8 @@ struct Sm90Product {
     params.b_map = ptx::tensor_map(stream.device, p.b.data, p.row_bytes / 2,
                                    {{p.columns, p.b.byte_stride[1], ProductParams::kSlabRows},
                                     {p.experts, p.b.byte_stride[0], 1}});
-    params.has_a_map = !p.gather && !p.is_sliced && p.a.byte_stride[0];
+    const bool fills_boxes = !p.is_sliced || (!p.groups && p.a_rows > 8);
+    params.has_a_map = !p.gather && fills_boxes && p.a.byte_stride[0];
     if (params.has_a_map) {
       params.a_map =
           ptx::tensor_map(stream.device, p.a.data, p.row_bytes / 2,

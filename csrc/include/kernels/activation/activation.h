@@ -9,7 +9,7 @@ namespace aiter_like {
 
 template <int kRuns>
 struct GatedActivation {
-  static constexpr int kThreads = 256;
+  static constexpr int kThreads = 256, kMinBlocks = 4;
 
   template <class Kernel = GatedActivation>
   static void launch(const ActivationParams& p, const Stream& stream) {
