@@ -13,7 +13,9 @@ using Indexer = PortableIndexer<Kind, WaveMatrix, kTokens, kMostHeads, kResident
 void launch(const IndexerParams& p, const Stream& stream) {
   [[maybe_unused]] const int heads = p.requests.heads.divisor;
 #if AL_HOPPER_KERNELS
-  if (suits_sm90_indexer(p)) {
+  if (p.quantized.dtype == DType::kE2M1x2) {
+    if (heads <= 64 && suits_sm90_indexer(p)) return Sm90Indexer<64, true>::launch(p, stream);
+  } else if (suits_sm90_indexer(p)) {
     if (heads <= 32) return Sm90Indexer<32>::launch(p, stream);
     if (heads > 64) return Sm90Indexer<kIndexerMaxHeads>::launch(p, stream);
     return Sm90Indexer<64>::launch(p, stream);

@@ -98,7 +98,7 @@ def _tolerance(a: Arguments) -> float:
     What the heads lose to that is independent."""
     q, k = a["q"], a["k"] if "k" in a else a["k_cache"]
     target = target_for(q.device)
-    is_widened = k.dtype == FP4 and "sm90" in target.folders
+    is_widened = k.dtype == FP4 and "sm90" in target.folders and q.shape[1] <= 64
     is_short = (
         target.vendor == "cuda"
         and q.dtype == target.hardware.fp8

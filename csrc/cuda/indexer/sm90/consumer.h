@@ -12,7 +12,7 @@
 
 namespace aiter_like {
 
-template <int kHeads>
+template <int kHeads, bool kIsFp4>
 class Sm90IndexerConsumer {
  public:
   using Shared = Sm90IndexerShared<kHeads>;
@@ -34,11 +34,11 @@ class Sm90IndexerConsumer {
       const int part = shares_keys ? index_ : 0;
       const int tokens = Shared::wgmma_tokens(tile_tokens - part * kMostTokens);
       const auto queries = Descriptor::of(ptx::shared_address(shared_.queries[at.stage][part]));
-      if (p_.quantized.dtype == DType::kE2M1x2 && Shared::consumers_widen(tile_tokens)) {
+      if (kIsFp4 && Shared::consumers_widen(tile_tokens)) {
         if (kHeads == 64 && tokens == 2)
-          consume<kHeads == 64 ? 2 : Shared::kFewestTokens, true>(work, queries, stages, false);
+          consume<kHeads == 64 ? 2 : Shared::kFewestTokens, kIsFp4>(work, queries, stages, false);
         else
-          consume<Shared::kFewestTokens, true>(work, queries, stages, false);
+          consume<Shared::kFewestTokens, kIsFp4>(work, queries, stages, false);
       } else if (tokens == Shared::kFewestTokens) {
         consume<Shared::kFewestTokens>(work, queries, stages, shares_keys);
       } else if (tokens == kMostTokens) {

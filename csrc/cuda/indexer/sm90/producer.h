@@ -6,7 +6,7 @@
 
 namespace aiter_like {
 
-template <int kHeads>
+template <int kHeads, bool kIsFp4>
 class Sm90IndexerProducer {
  public:
   using Shared = Sm90IndexerShared<kHeads>;
@@ -44,7 +44,7 @@ class Sm90IndexerProducer {
     const int lead = (nth_stage ^ index_) & 1;
     int key = item.first_key + lead * kKeys;
     nth_stage += lead;
-    if (p_.quantized.dtype == DType::kE2M1x2)
+    if (kIsFp4)
       return Sm90IndexerFp4Loader<kHeads>(p_, shared_)
           .load(item.request, key, end, nth_stage, !Shared::consumers_widen(item.tokens));
     PendingIndex entry = look_up(key + my_box);

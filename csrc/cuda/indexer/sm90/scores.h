@@ -28,7 +28,8 @@ inline bool suits_sm90_indexer(const IndexerParams& p) {
          all.batch + int64_t{all.tokens} * (p.width / 64 + 16) < kMaxCount;
 }
 
-template <int kHeads>
+// MXFP4 keys have an instance of their own: beside their code, a small fp8 batch took 1 µs longer.
+template <int kHeads, bool kIsFp4 = false>
 struct Sm90Indexer {
   using Params = Sm90IndexerParams;
   using Shared = Sm90IndexerShared<kHeads>;
@@ -44,9 +45,8 @@ struct Sm90Indexer {
     Params params{p};
     params.log2_box_rows =
         std::countr_zero(unsigned(Shared::kKeys | (p.is_ragged() ? 0 : page_size)));
-    const bool is_fp4 = p.quantized.dtype == DType::kE2M1x2;
-    params.page_bytes = page_size * uint32_t(is_fp4 ? mxfp4_bytes(kIndexerDim) : kIndexerDim + 4);
-    if (!is_fp4)
+    params.page_bytes = page_size * uint32_t(kIsFp4 ? mxfp4_bytes(kIndexerDim) : kIndexerDim + 4);
+    if (!kIsFp4)
       params.k_map =
           ptx::tensor_map(stream.device, p.quantized.data, kIndexerDim / 2,
                           {{page_size, p.quantized.byte_stride[1], 1 << params.log2_box_rows},
@@ -110,7 +110,7 @@ struct Sm90Indexer {
       auto& work = shared.work[warp - Shared::kStages];
       work.published.init(1), work.full.init(2);
       work.empty.init(4 * kConsumers + Shared::kProducers);
-      const bool is_for_keys = warp % 2 && p.quantized.dtype == DType::kE4M3;
+      const bool is_for_keys = warp % 2 && !kIsFp4;
       ptx::prefetch_tensor_map(is_for_keys ? p.k_map : p.q_maps[p.most_wgmma_tokens / 2]);
     }
     ptx::fence_async_proxy();
@@ -129,13 +129,13 @@ struct Sm90Indexer {
       if (warp == 0) {
         scheduler.run();
       } else if (warp <= Shared::kProducers) {
-        Sm90IndexerProducer<kHeads>(p, shared, warp - 1).run();
+        Sm90IndexerProducer<kHeads, kIsFp4>(p, shared, warp - 1).run();
       } else {
         hide_unseen_keys(p);
       }
     } else {
       set_registers<kRegisters, 224>();
-      Sm90IndexerConsumer<kHeads>(p, shared, warp / 4 - 1).run();
+      Sm90IndexerConsumer<kHeads, kIsFp4>(p, shared, warp / 4 - 1).run();
     }
   }
 };
