@@ -35,6 +35,13 @@ def test_conv_with_a_bias_and_other_layouts(device, is_by_channel, dtype):
     guards.assert_intact()
 
 
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_an_infinite_input_reaches_only_its_window(device, width):
+    a = make_conv(device, [12], width=width)
+    a["x"][0] = torch.inf
+    assert causal_conv1d(**a)[width:].isfinite().all()
+
+
 def test_conv_of_many_requests(device):
     run_and_check_conv(make_conv(device, [1, 5, 0, 7] * 20, channels=8))
 

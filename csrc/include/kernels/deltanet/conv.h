@@ -25,7 +25,7 @@ struct CausalConv {
     dtype == DType::kF32 ? f(float{}) : f(X{});
   }
 
-  // A narrower filter has zeros for its oldest taps.
+  // A narrower filter leaves out the oldest taps.
   struct Filter {
     Array<Run, kMaxConvWidth> taps{};
     Run bias{};
@@ -53,8 +53,11 @@ struct CausalConv {
     AL_DEVICE Packed<X, kRun> apply(const Params& p, const Run* window) const {
       Run y = bias;
       AL_UNROLL
-      for (int i = 0; i < kRun * kMaxConvWidth; ++i)
-        y[i % kRun] = fmaf(taps[i / kRun][i % kRun], window[i / kRun][i % kRun], y[i % kRun]);
+      for (int i = 0; i < kRun * kMaxConvWidth; ++i) {
+        const int tap = i / kRun, c = i % kRun;
+        if (tap >= 2 || tap + p.width >= kMaxConvWidth)
+          y[c] = fmaf(taps[tap][c], window[tap][c], y[c]);
+      }
       AL_UNROLL
       for (int c = 0; c < kRun; ++c) {
         const float silu = y[c] * fast_sigmoid(y[c]);

@@ -91,11 +91,17 @@ struct ScanChunks {
     if (counts.is_fused) return;
     const int tiles = ceil_div(p.value_dim, kStateRows);
     const int items = counts.prompts * p.value_heads.divisor * tiles;
-    for (int item = blockIdx.x; item < items; item = take_item(p.plan, shared.stages[0].item)) {
-      const auto [prompt, head] = p.value_heads.divmod(item / tiles);
-      const Item work{p.plan.prompts[prompt], head, item % tiles * kStateRows};
-      uniform(wave_id()) < kGroupWaves ? consume(p, work, shared) : produce(p, work, shared);
-    }
+    const auto for_items = [&](auto role) {
+      for (int item = blockIdx.x; item < items; item = take_item(p.plan, shared.stages[0].item)) {
+        const auto [prompt, head] = p.value_heads.divmod(item / tiles);
+        role(Item{p.plan.prompts[prompt], head, item % tiles * kStateRows});
+      }
+    };
+    // A loop for each role, so that neither keeps the other's addresses in registers.
+    if (uniform(wave_id()) < kGroupWaves)
+      for_items([&](const Item& item) { consume(p, item, shared); });
+    else
+      for_items([&](const Item& item) { produce(p, item, shared); });
   }
 
   static void launch(const DeltaRuleParams& p, const Stream& stream) {
