@@ -73,7 +73,7 @@ using GqaKernels = KernelTable<AL_ELEMENT, AttentionParams, kRagged | kWindow | 
      Row<3,  Decode,          kDecode | kNativeFp8 | kRowScales, kHasFp8Decode, kRowScales>,
      Row<3,  PortableDecode,  kDecode | kAnyGqaOption>,
 #if AL_HOPPER_KERNELS
-     Row<5,  Sm90PrefillOr96, kPrefill | k16BitRows, kHasPlainPrefill>,
+     Row<5,  Sm90PrefillOrNarrower, kPrefill | k16BitRows, kHasPlainPrefill>,
      Row<6,  Sm90Prefill,     kPrefill | kNativeFp8, kHasPlainPrefill>,
      Row<7,  Sm90Prefill,     kPrefill | kNativeFp8 | kFp8Queries, kHasPlainPrefill>,
      Row<8,  Sm90Prefill,     kAnyPrefill | k16BitRows>,

@@ -84,10 +84,14 @@ struct Sm90PrefillOfWidth {
 
   static void launch(const AttentionParams& p, const Stream& stream) {
     const int bits = p.k.dtype == DType::kE2M1x2 ? 4 : 8 * sizeof(typename Shared::Stored);
-    const Params params{p, query_source(p, stream.device, p.key_dim * sizeof(QkElement)),
+    const auto& steps = p.bias.rows.byte_stride;
+    const uint64_t bias_bits = uintptr_t(p.bias.rows.data) | steps[0] | steps[1] | steps[2];
+    const Params params{p,
+                        query_source(p, stream.device, p.key_dim * sizeof(QkElement)),
                         cache_source(p, stream.device, p.k, p.key_dim * bits / 8),
                         cache_source(p, stream.device, p.v, p.output.width * bits / 8),
-                        p.soft_cap > 0 ? 1 / p.soft_cap : 0};
+                        p.soft_cap > 0 ? 1 / p.soft_cap : 0,
+                        p.bias.rows.dtype != DType::kF32 && bias_bits % 16 == 0};
     launch_kernel<Sm90PrefillOfWidth>({p.schedule.shape.blocks()}, params, stream);
   }
 
@@ -402,40 +406,44 @@ struct Sm90PrefillOfWidth {
         to[i] = shuffle(static_cast<char*>(place.values), i * 4 + lane / 8) +
                 (first_column() + chunk * 8) * (is_fp8 ? 1 : 2);
       }
-      AL_UNROLL
-      for (int column = 0; column < kColumns; column += SmemTileSw128::kColumns) {
+      const auto store_all = [&](auto store_run) {
         AL_UNROLL
-        for (int step = 0; step < 4 && column + step * 16 < kColumns; ++step) {
-          ptx::stmatrix(
-              ptx::shared_address(staged) + SmemTileSw128::offset(lane % 16, step * 2 + lane / 16),
-              to_operand<X>(output_, column / 16 + step));
-        }
-        sync_wave();
-        constexpr int kAtOnce = kPieceColumns < kColumns ? 1 : 4;  // as registers allow
-        AL_UNROLL
-        for (int first = 0; first < 4; first += kAtOnce) {
-          Array<Packed<X, 8>, kAtOnce> runs;
+        for (int column = 0; column < kColumns; column += SmemTileSw128::kColumns) {
           AL_UNROLL
-          for (int i = 0; i < kAtOnce; ++i) {
-            const int row = (first + i) * 4 + lane / 8;
-            runs[i] =
-                load<8>(reinterpret_cast<const X*>(staged + SmemTileSw128::offset(row, chunk)));
+          for (int step = 0; step < 4 && column + step * 16 < kColumns; ++step) {
+            ptx::stmatrix(ptx::shared_address(staged) +
+                              SmemTileSw128::offset(lane % 16, step * 2 + lane / 16),
+                          to_operand<X>(output_, column / 16 + step));
           }
           sync_wave();
+          constexpr int kAtOnce = kPieceColumns < kColumns ? 1 : 4;  // as registers allow
           AL_UNROLL
-          for (int i = 0; i < kAtOnce; ++i) {
-            if ((first + i) * 4 >= rows_left || column >= columns_left) continue;
-            if (is_fp8) {
-              store(reinterpret_cast<fp8*>(to[first + i]) + column,
-                    quantize_output(
-                        p_.output, widen(runs[i]),
-                        Policy::kFeatures & kE5M2Rows ? p_.output.out.dtype : kNativeE4M3));
-            } else {
-              store(reinterpret_cast<X*>(to[first + i]) + column, runs[i]);
+          for (int first = 0; first < 4; first += kAtOnce) {
+            Array<Packed<X, 8>, kAtOnce> runs;
+            AL_UNROLL
+            for (int i = 0; i < kAtOnce; ++i) {
+              const int row = (first + i) * 4 + lane / 8;
+              runs[i] =
+                  load<8>(reinterpret_cast<const X*>(staged + SmemTileSw128::offset(row, chunk)));
+            }
+            sync_wave();
+            AL_UNROLL
+            for (int i = 0; i < kAtOnce; ++i) {
+              if ((first + i) * 4 < rows_left && column < columns_left)
+                store_run(to[first + i], column, runs[i]);
             }
           }
         }
+      };
+      if (!Shared::kHasFp8 || !uniform(is_fp8)) {
+        return store_all([](char* row, int column, const Packed<X, 8>& run) {
+          store(reinterpret_cast<X*>(row) + column, run);
+        });
       }
+      const DType format = Policy::kFeatures & kE5M2Rows ? p_.output.out.dtype : kNativeE4M3;
+      store_all([&](char* row, int column, const Packed<X, 8>& run) {
+        store(reinterpret_cast<fp8*>(row) + column, quantize_output(p_.output, widen(run), format));
+      });
     }
 
     const Params& p_;
@@ -477,13 +485,14 @@ struct Sm90PrefillOfWidth {
 template <class Policy>
 using Sm90Prefill = Sm90PrefillOfWidth<Policy, AL_KEY_DIM, AL_VALUE_DIM>;
 
-// Heads of 72 to 96, which vision towers have, get a width of their own within the module for 128.
+// Heads of 72 to 96, which vision towers have, get widths of their own within the module for 128.
 template <class Policy>
-struct Sm90PrefillOr96 {
+struct Sm90PrefillOrNarrower {
   static void launch(const AttentionParams& p, const Stream& stream) {
     if constexpr (AL_KEY_DIM == 128) {
-      if (std::max(p.key_dim, p.output.width) <= 96)
-        return Sm90PrefillOfWidth<Policy, 96, 96>::launch(p, stream);
+      const int width = std::max(p.key_dim, p.output.width);
+      if (width <= 80) return Sm90PrefillOfWidth<Policy, 80, 80>::launch(p, stream);
+      if (width <= 96) return Sm90PrefillOfWidth<Policy, 96, 96>::launch(p, stream);
     }
     Sm90Prefill<Policy>::launch(p, stream);
   }

@@ -85,21 +85,26 @@ class Sm90PrefillProducer {
   AL_DEVICE void find_options(const CtaTile& tile, typename Shared::ItemOptions& options) const {
     AL_NO_UNROLL
     for (int row = lane_id(); row < Shared::kQueryTiles * Queries::kRows; row += kWaveSize) {
-      options[row] = {Mask::range(p_, tile, row),
-                      Mask::has_list(p_) ? Mask::words(p_, tile, row) : nullptr,
-                      ScoreMod::has_bias(p_) ? ScoreMod::bias_row(p_, tile, row) : nullptr};
+      options[row] = {
+          Mask::range(p_, tile, row),
+          Mask::has_list(p_) ? uint32_t(Mask::words(p_, tile, row) - p_.lists.words) : 0,
+          ScoreMod::has_bias(p_) ? ScoreMod::bias_row(p_, tile, row) : nullptr};
     }
   }
 
   AL_DEVICE ScaledItem find_item(int index) const {
-    if (index == kDynamic) {
+    const int work_tiles = p_.schedule.summary->work_tiles;
+    const bool is_dynamic = index == kDynamic;
+    if (is_dynamic) {
       index = take_dynamic_item(p_);
       const int later = index + gridDim.x;  // is taken about an item from now
-      if (index >= 0 && later < p_.schedule.summary->work_tiles)
-        ptx::prefetch_to_l2(p_.schedule.items + later);
+      if (index >= 0 && later < work_tiles) ptx::prefetch_to_l2(p_.schedule.items + later);
     }
     const WorkItem item = index < 0 ? WorkItem{} : p_.schedule.items[index];
-    return {item, p_.score_scale.of(item), p_.value_scale.of(item)};
+    const bool is_early =
+        (!is_dynamic && item.next != kDynamic) ||
+        (index + 2 * int(gridDim.x) < work_tiles && item.key_end - item.key_begin <= 4 * kKeys);
+    return {item, p_.score_scale.of(item), p_.value_scale.of(item), is_early};
   }
 
   AL_DEVICE void load_queries(const CtaTile& tile, int index,
@@ -110,6 +115,8 @@ class Sm90PrefillProducer {
     const int first = index * Queries::kRows, rows = uniform(tile.rows);
     if (Shared::kQueryStages < 4 && !uniform(barriers.empty.test(at.parity)))
       prefetch_queries(tile, first);
+    if (!p_.queries.box_rows && index + 1 < Shared::kQueryTiles)
+      prefetch_queries(tile, first + Queries::kRows);
     barriers.empty.wait(at.parity);
     bool has_gathered = false;
     AL_NO_UNROLL
@@ -135,7 +142,7 @@ class Sm90PrefillProducer {
     landed.arrive_as_warp();
   }
 
-  // For queries whose load must wait until the item before has done with its own.
+  // For queries whose load must wait for a stage, or for a gather before it.
   AL_DEVICE void prefetch_queries(const CtaTile& tile, int first) const {
     AL_NO_UNROLL
     for (int row = first; row < first + Queries::kRows; row += kBlockRows) {
@@ -157,7 +164,9 @@ class Sm90PrefillProducer {
     for (int count = 0;; ++count, slot.advance()) {
       shared_.item_found.wait(count % 2);
       const CtaTile tile = CtaTile::of(p_, shared_.items[slot.stage], 1);
+      const bool is_early = shared_.items[slot.stage].is_early;
       if (uniform(tile.tokens) == 0) break;
+      if (uniform(is_early)) shared_.item_wanted.arrive_as_warp();
       const Keys source(p_, tile, tile.keys);
       const auto unmasked = Mask::common_range(p_, tile, 0, tile.rows - 1);
       const int tiles = uniform(max(ceil_div(tile.key_end - tile.key_begin, kKeys), 1));
@@ -170,12 +179,13 @@ class Sm90PrefillProducer {
         };
         LocatedTile& located = shared_.located[at.stage];
         const uint32_t valid = find_places(source, key_of, located, at);
-        const bool needs_mask =
-            ~valid || run.is_partial || !unmasked.holds_all(run.first, kBlockRows);
-        const uint32_t flags = ballot(lane_id() < kBlocks && needs_mask) |
-                               (ScoreMod::is_active(p_) ? KeyTile::kIsModified : 0) |
-                               (left == 1 ? KeyTile::kIsLast : 0) |
-                               (left == min(tiles, kTilesToFindItem) ? KeyTile::kWantsItem : 0);
+        const bool is_cut = ~valid || !unmasked.holds_all(run.first, kBlockRows);
+        const bool wants_item = !is_early && left == min(tiles, kTilesToFindItem);
+        const uint32_t flags =
+            (ballot(is_cut) ? KeyTile::kIsCut : 0) |
+            (Mask::kIsCustom && ballot(run.is_partial) ? KeyTile::kIsPartial : 0) |
+            (ScoreMod::is_active(p_) ? KeyTile::kIsModified : 0) |
+            (left == 1 ? KeyTile::kIsLast : 0) | (wants_item ? KeyTile::kWantsItem : 0);
         if (lane_id() < kBlocks) located.blocks[block] = {run.first, valid};
         if (lane_id() == 0)
           located.flags = flags, located.at = point, located.kv_head = tile.kv_head();
@@ -320,10 +330,18 @@ class Sm90PrefillProducer {
     constexpr int kLanesPerRow = 8, kAtOnce = kWaveSize / kLanesPerRow;
     const int my_row = lane_id() / kLanesPerRow, part = lane_id() % kLanesPerRow;
     const uint32_t valid = ballot(address != nullptr) >> my_row;
-    Array<const char*, kBlockRows / kAtOnce> from;  // all first: shuffles would queue behind copies
+    // The addresses change lanes in the block itself, which takes fewer instructions than shuffles.
+    constexpr int kPasses = kBlockRows / kAtOnce;
+    using Addresses = Array<const char*, kPasses>;
+    char* const table = tile.bytes + Tile::kLandingOffset + first * Tile::kRowBytes;
+    reinterpret_cast<Addresses*>(table)[lane_id() % kAtOnce][lane_id() / kAtOnce] = address;
+    sync_wave();
+    Array<Array<uint32_t, 4>, kPasses / 2> words;
     AL_UNROLL
-    for (int row = 0; row < kBlockRows; row += kAtOnce)
-      from[row / kAtOnce] = shuffle(address, my_row + row) + part * 16;
+    for (int i = 0; i < kPasses / 2; ++i)
+      words[i] = ptx::load_shared(tile.landing(first) + my_row * sizeof(Addresses) + i * 16);
+    const Addresses from = bit_cast<Addresses>(words);
+    sync_wave();
     const uint32_t corner = tile.landing(first) + SmemTileSw128::offset(my_row, part);
     const auto copy = [&](int subtile) {
       const uint32_t exists = subtile * kLanesPerRow + part < source.chunks ? valid : 0;
@@ -331,7 +349,7 @@ class Sm90PrefillProducer {
       for (int row = 0; row < kBlockRows; row += kAtOnce) {
         ptx::copy_16_async(
             (corner ^ row % 8 * 16) + row * Tile::kRowBytes + subtile * Tile::kSubtileBytes,
-            from[row / kAtOnce] + subtile * Tile::kRowBytes, exists >> row & 1);
+            from[row / kAtOnce] + part * 16 + subtile * Tile::kRowBytes, exists >> row & 1);
       }
     };
     constexpr int kUnrolled = Tile::kLoadedSubtiles > 4 ? 2 : Tile::kLoadedSubtiles;

@@ -35,19 +35,32 @@ struct Sm90PrefillScores {
   // Starts the loads from global memory, if there are any.
   AL_DEVICE BlockMask prepare() const {
     const int block = lane_id() % kBlocks;
-    const auto [first_key, valid] =
-        shuffle(lane_id() < KeyTile::kReaders ? keys.blocks[block] : KeyTile::Block{}, block);
-    BlockMask mask{first_key, {}, {~0u, ~0u}};
-    AL_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const auto range =
-          Shared::kHasOptions ? options[row(r)].range : Mask::range(p, tile(), row(r));
-      mask.visible[r] = valid & range.bits_from(first_key);
+    const bool is_reader = lane_id() < KeyTile::kReaders;
+    const KeyTile::Block read = is_reader ? keys.blocks[block] : KeyTile::Block{};
+    const int at =
+        Shared::kHasOptions ? shuffle(is_reader ? keys.at : 0, 0) + block * kBlockRows : 0;
+    const auto [first_key, valid] = shuffle(read, block);
+    BlockMask mask{first_key, {~0u, ~0u}, {~0u, ~0u}};
+    if (!Shared::kHasOptions || flags & KeyTile::kIsCut) {
+      AL_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        const auto range =
+            Shared::kHasOptions ? options[row(r)].range : Mask::range(p, tile(), row(r));
+        mask.visible[r] =
+            valid & range.bits_from(first_key) & Mask::tree_bits(p, tile(), row(r), first_key);
+      }
     }
     if constexpr (Shared::kHasOptions) {
-      if (Mask::has_bits(p)) load_bits(mask, block);
-      if (ScoreMod::has_bias(p))
-        has_wide_bias() ? start_bias<float>(mask, 0) : start_bias<X>(mask, 0);
+      if (ScoreMod::has_bias(p)) {
+        has_plain_bias()  ? start_plain_bias(mask)
+        : has_wide_bias() ? start_bias<float>(mask, 0)
+                          : start_bias<X>(mask, 0);
+      }
+      AL_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        if (flags & KeyTile::kIsPartial && valid)
+          mask.listed[r] = Mask::word(p, p.lists.words + options[row(r)].words, at, first_key);
+      }
     }
     return mask;
   }
@@ -66,37 +79,42 @@ struct Sm90PrefillScores {
     }
     if constexpr (Shared::kHasOptions) {
       if (ScoreMod::has_alibi(p)) add_alibi(mask, scale, scores);
-      if (ScoreMod::has_bias(p))
-        has_wide_bias() ? add_bias<float>(mask, scale, scores) : add_bias<X>(mask, scale, scores);
-    }
-  }
-
-  AL_DEVICE void hide(const BlockMask& mask, Scores& scores) const {
-    AL_UNROLL
-    for (int block = 0; block < kBlocks; ++block) {
-      if (!(flags >> block & 1)) continue;
-      AL_UNROLL
-      for (int r = 0; r < 2; ++r) {
-        const uint32_t visible =
-            shuffle(mask.visible[r] & mask.listed[r], lane_id() / 4 * 4 + block);
-        apply_mask<Layout, kPerBlock>(scores[r], visible, block * kPerBlock);
+      if (ScoreMod::has_bias(p)) {
+        has_plain_bias()  ? add_plain_bias(scale, scores)
+        : has_wide_bias() ? add_bias<float>(mask, scale, scores)
+                          : add_bias<X>(mask, scale, scores);
       }
     }
   }
 
+  // Each byte of a block's word has two bits for each of the four lanes. Transposed among them, a
+  // lane's word has its own bits of all blocks.
+  struct TransposedBits {
+    static AL_DEVICE int lane_key() { return 0; }
+    static AL_DEVICE constexpr int key(int i) {
+      return Layout::key(i % kPerBlock) + i / kPerBlock * 2;
+    }
+
+    template <int kLane>
+    static AL_DEVICE uint32_t exchange(uint32_t word) {
+      constexpr uint32_t kLow = kLane == 1 ? 0x33333333 : 0x0F0F0F0F;
+      const bool is_high = lane_id() & kLane;
+      const uint32_t other = shuffle_xor<kLane>(word), kept = is_high ? ~kLow : kLow;
+      return (word & kept) | ((is_high ? other >> 2 * kLane : other << 2 * kLane) & ~kept);
+    }
+
+    static AL_DEVICE uint32_t of(uint32_t word) { return exchange<2>(exchange<1>(word)); }
+  };
+
+  AL_DEVICE void hide(const BlockMask& mask, Scores& scores) const {
+    const Array<uint32_t, 2> visible{TransposedBits::of(mask.visible[0] & mask.listed[0]),
+                                     TransposedBits::of(mask.visible[1] & mask.listed[1])};
+    AL_UNROLL
+    for (int r = 0; r < 2; ++r) apply_mask<TransposedBits>(scores[r], visible[r]);
+  }
+
   AL_DEVICE int row(int r) const { return first_row + 8 * r; }
   AL_DEVICE CtaTile tile() const { return CtaTile::of(p, item, 1); }
-
-  AL_DEVICE void load_bits(BlockMask& mask, int block) const {
-    const int at = read_metadata(&keys.at) + block * kBlockRows;
-    AL_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      if (!(flags >> block & 1) || !mask.visible[r]) continue;
-      if (Mask::has_list(p))
-        mask.listed[r] = Mask::word(p, options[row(r)].words, at, mask.first_key);
-      if (p.tree.columns) mask.visible[r] &= Mask::tree_bits(p, tile(), row(r), mask.first_key);
-    }
-  }
 
   AL_DEVICE void add_alibi(const BlockMask& mask, const Floats<2>& scale, Scores& scores) const {
     const CtaTile now = tile();
@@ -149,16 +167,47 @@ struct Sm90PrefillScores {
         for (int offset = 0; offset < kBlockBytes; offset += 64)
           copy(block, first_key, offset + part * 16);
       }
-      if (uint32_t(part - first_block) >= kCount) continue;
-      if (skew) copy(part, mask.first_key, kBlockBytes);
-      const int next = (mask.first_key - Shared::kKeys) * int(sizeof(T));
-      AL_UNROLL
-      for (int offset = 0; offset < kBlockBytes; offset += 64) {
-        if (uint32_t(next + offset) < uint32_t(end - skew))
-          ptx::prefetch_to_l2(bias + next + offset);
-      }
+      if (skew && uint32_t(part - first_block) < kCount) copy(part, mask.first_key, kBlockBytes);
     }
     ptx::commit_copies();
+  }
+
+  // The same in fewer instructions, for aligned 16-bit rows whose keys all exist.
+  AL_DEVICE bool has_plain_bias() const { return p.has_aligned_bias && !(flags & KeyTile::kIsCut); }
+
+  AL_DEVICE void start_plain_bias(const BlockMask& mask) const {
+    const int offset = lane_id() % 4 * 16;
+    const Array<const char*, 2> rows{options[row(0)].bias, options[row(1)].bias};
+    Array<uint32_t, kBlocks> firsts;  // all first: shuffles would queue behind copies
+    AL_UNROLL
+    for (int block = 0; block < kBlocks; ++block)
+      firsts[block] = shuffle(mask.first_key, block) * sizeof(X) + offset;
+    sync_wave();
+    AL_UNROLL
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      ptx::copy_16_async(ptx::shared_address(staged_bias<X>(i / 2, i % 2)) + offset,
+                         rows[i % 2] + firsts[i / 2], rows[0]);
+    }
+    ptx::commit_copies();
+  }
+
+  AL_DEVICE void add_plain_bias(const Floats<2>& scale, Scores& scores) const {
+    constexpr int kPitch = Shared::kBiasPitch * sizeof(X);
+    const Floats<2> factors{fast_reciprocal(scale[0]), fast_reciprocal(scale[1])};
+    const uint32_t mine = ptx::shared_address(&shared.staging[wave_id()]) +
+                          lane_id() % 16 * kPitch + lane_id() / 16 * 16;
+    ptx::wait_for_copies<0>();
+    sync_wave();
+    AL_UNROLL
+    for (int step = 0; step < 2 * kBlocks; ++step) {
+      const auto pairs = ptx::ldmatrix(mine + step / 2 * Layout::kRows * kPitch + step % 2 * 32);
+      AL_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        float& score = scores[i / 2 % 2][step * 4 + i / 4 * 2 + i % 2];
+        score = fmaf(unpack_pair(X{}, pairs[i / 2])[i % 2], factors[i / 2 % 2], score);
+      }
+    }
+    sync_wave();
   }
 
   template <class T>

@@ -19,6 +19,7 @@ struct RowSource {
 struct Sm90PrefillParams : AttentionParams {
   RowSource queries, keys, values;
   float inverse_cap;
+  bool has_aligned_bias;  // of 16 bits, whose rows start at multiples of 16 bytes
 };
 
 // An operand of wgmma, as subtiles of 128 bytes a row, one after another. If it is Stored in fewer
@@ -48,6 +49,7 @@ struct alignas(1024) OperandTile {
 // One without tokens is the end.
 struct ScaledItem : WorkItem {
   float score_scale, value_scale;
+  bool is_early;  // taking the next at once cannot unbalance the schedule
 };
 
 // A tile's rows go in blocks of 32, which is a row for each lane and a bit for each in a word.
@@ -56,11 +58,13 @@ constexpr int kBlockRows = kWaveSize;
 // What the consumers are told of a tile of keys.
 struct alignas(8) KeyTile {
   enum : uint32_t {
-    kNeedsMask = 0xF,      // a bit for each block
-    kIsModified = 1 << 4,  // by a soft cap or a bias
-    kIsLast = 1 << 5,      // of its item
-    kWantsItem = 1 << 6,   // once it is on its way, it is time to find the next item
-    kIsEnd = 1 << 7,       // there is no tile
+    kIsCut = 1 << 0,      // by a row's range, or by keys that do not exist
+    kIsPartial = 1 << 1,  // by a list's bits
+    kNeedsMask = kIsCut | kIsPartial,
+    kIsModified = 1 << 2,  // by a soft cap or a bias
+    kIsLast = 1 << 3,      // of its item
+    kWantsItem = 1 << 4,   // once it is on its way, it is time to find the next item
+    kIsEnd = 1 << 5,       // there is no tile
   };
 
   struct Block {
@@ -130,7 +134,7 @@ struct Sm90PrefillShared {
 
   struct RowOptions {
     typename Policy::Mask::Range range;
-    const uint32_t* words;
+    uint32_t words;  // where its bits start in the lists
     const char* bias;
   };
 
@@ -141,8 +145,8 @@ struct Sm90PrefillShared {
   };
 
   // Keys and values are a ring each, and so are the consumers' tiles of queries. Values are
-  // released later than keys and needed sooner, so if they can have a third stage, queries give up
-  // a fourth.
+  // released later than keys and needed sooner, so if they are widened and can have a third stage,
+  // queries give up a fourth.
   static constexpr int kItemsOfQueries = sizeof(Queries) > (kHasOptions ? 8192 : 16384) ? 1 : 2;
   static constexpr int kOptionStages = kHasOptions ? kItemsOfQueries + 1 : 1;
   using ItemOptions = RowOptions[kHasOptions ? kQueryTiles * Queries::kRows : 1];
@@ -154,8 +158,8 @@ struct Sm90PrefillShared {
   static constexpr int kStageBytes = sizeof(Keys) + sizeof(Values) + 2 * kHasNvfp4 * sizeof(Scales);
   static constexpr int kKeyStages = std::min(kFreeBytes / kStageBytes, 4);
   static constexpr int kSpareBytes = kFreeBytes - kKeyStages * kStageBytes;
-  static constexpr bool kHasMoreValues =
-      kKeyStages == 2 && kItemsOfQueries == 2 && kSpareBytes + sizeof(Queries) >= sizeof(Values);
+  static constexpr bool kHasMoreValues = kHasFp8 && kKeyStages == 2 && kItemsOfQueries == 2 &&
+                                         kSpareBytes + sizeof(Queries) >= sizeof(Values);
   static constexpr int kValueStages = kKeyStages + kHasMoreValues;
   static constexpr int kQueryStages = kItemsOfQueries * kQueryTiles - kHasMoreValues;
   static constexpr int kLocatedTiles = !kHasMoreValues && kSpareBytes >= 4096 ? 4 : 2;
