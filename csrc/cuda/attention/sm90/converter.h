@@ -4,6 +4,7 @@
 #pragma once
 
 #include <ptx/half2.h>
+#include <ptx/words.h>
 
 #include "attention/sm90/shared.h"
 #include "kernels/common/fp4.h"
@@ -18,9 +19,9 @@ class Sm90PrefillConverter {
 
   // In the order in which they land and are needed.
   AL_DEVICE void run() {
-    PipelineState<Shared::kKeyStages> keys;
-    PipelineState<Shared::kValueStages> values;
     for (uint32_t flags = KeyTile::kIsLast, steps = 0; !(flags & KeyTile::kIsEnd); ++steps) {
+      const auto keys = after<Shared::kKeyStages>(steps);
+      const auto values = after<Shared::kValueStages>(steps);
       const bool has_queries = Shared::kConvertsQueries && flags & KeyTile::kIsLast;
       if (Shared::kHasMoreValues && !widen_values(values, steps > 0)) return;
       if (has_queries) convert_queries();
@@ -33,12 +34,17 @@ class Sm90PrefillConverter {
       }
       if (!Shared::kHasMoreValues && !widen_values(values, steps > 0)) return;
       if (has_queries && Shared::kQueryTiles > 1) convert_queries();
-      keys.advance(), values.advance();
     }
   }
 
  private:
   static constexpr int kWarpKeys = Shared::kKeys / 4, kSideBySide = kWaveSize / kWarpKeys;
+
+  // One count takes fewer registers than two rings' states.
+  template <int kStages>
+  static AL_DEVICE PipelineState<kStages> after(uint32_t steps) {
+    return {steps % kStages, steps / kStages % 2};
+  }
 
   // Returns false at the end, if there are no keys to say so.
   AL_DEVICE bool widen_values(PipelineState<Shared::kValueStages> at, bool exist) const {
@@ -55,7 +61,7 @@ class Sm90PrefillConverter {
   // from left to right, it overwrites only what has been read. Spare lanes repeat the last.
   template <class Tile>
   AL_DEVICE void widen(Tile& tile, int scales) const {
-    const uint32_t lane = lane_id();
+    const uint32_t lane = ptx::opaque(threadIdx.x) % kWaveSize;
     const uint32_t mine =
         tile.address() + SmemTileSw128::offset(warp_ * kWarpKeys + lane % kWarpKeys, 0);
     if constexpr (Shared::kHasNvfp4) {
@@ -91,7 +97,7 @@ class Sm90PrefillConverter {
   AL_DEVICE void widen_nvfp4(uint32_t mine, const typename Shared::Scales& scales) const {
     constexpr uint32_t kLast = Tile::kSubtiles - 1;
     constexpr bool kIsReversed = Tile::kLandingOffset < kSideBySide * Tile::kSubtileBytes;
-    const uint32_t lane = lane_id();
+    const uint32_t lane = ptx::opaque(threadIdx.x) % kWaveSize;
     AL_NO_UNROLL
     for (uint32_t first = 0; first <= kLast; first += kSideBySide) {
       const uint32_t subtile =
@@ -128,12 +134,12 @@ class Sm90PrefillConverter {
     }
   }
 
-  AL_DEVICE int query_row() const { return warp_ * 16 + lane_id() % 16; }
+  AL_DEVICE int query_row() const { return warp_ * 16 + ptx::opaque(threadIdx.x) % 16; }
 
   // Two lanes share a row. Returns the power of two that undoes its scaling.
   AL_DEVICE int convert_rows(typename Shared::Queries& queries) const {
     const uint32_t mine =
-        queries.address() + SmemTileSw128::offset(query_row(), lane_id() / 16 * 4);
+        ptx::opaque(queries.address() + SmemTileSw128::offset(query_row(), lane_id() / 16 * 4));
     const auto for_each_chunk = [&](auto use) {
       AL_NO_UNROLL
       for (uint32_t offset = 0; offset < sizeof queries; offset += SmemTileSw128::kBytes) {

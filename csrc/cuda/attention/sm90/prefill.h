@@ -33,7 +33,8 @@ struct Sm90PrefillOfWidth {
 
   static constexpr int kThreads = (Shared::kConsumers + 1 + Shared::kHasFp8) * kWarpgroup,
                        kKeys = Shared::kKeys;
-  static constexpr int kProducerRegisters = 56, kConverterRegisters = 40;
+  static constexpr int kConverterRegisters = Shared::kHasNvfp4 && kValueDim > 128 ? 48 : 40;
+  static constexpr int kProducerRegisters = 96 - kConverterRegisters;
   static constexpr int kConsumerRegisters = Shared::kHasFp8 ? 208 : 224;
   static constexpr int kKeySteps = kKeyDim * sizeof(QkElement) / 32, kValueSteps = kKeys / 16;
   static constexpr bool kSharesRows = Shared::kQueryTiles == 1;

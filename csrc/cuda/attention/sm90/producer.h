@@ -12,6 +12,8 @@
 
 #include <ptx/zero_fill.h>
 
+#include <ptx/words.h>
+
 #include "attention/sm90/shared.h"
 #include "kernels/attention/common/segments.h"
 #include "kernels/attention/common/tile_scheduler.h"
@@ -328,13 +330,14 @@ class Sm90PrefillProducer {
   static AL_DEVICE void gather(Tile& tile, int first, const RowSource& source,
                                const char* address) {
     constexpr int kLanesPerRow = 8, kAtOnce = kWaveSize / kLanesPerRow;
-    const int my_row = lane_id() / kLanesPerRow, part = lane_id() % kLanesPerRow;
+    const uint32_t lane = Shared::kHasNvfp4 ? ptx::opaque(threadIdx.x) % kWaveSize : lane_id();
+    const int my_row = lane / kLanesPerRow, part = lane % kLanesPerRow;
     const uint32_t valid = ballot(address != nullptr) >> my_row;
     // The addresses change lanes in the block itself, which takes fewer instructions than shuffles.
     constexpr int kPasses = kBlockRows / kAtOnce;
     using Addresses = Array<const char*, kPasses>;
     char* const table = tile.bytes + Tile::kLandingOffset + first * Tile::kRowBytes;
-    reinterpret_cast<Addresses*>(table)[lane_id() % kAtOnce][lane_id() / kAtOnce] = address;
+    reinterpret_cast<Addresses*>(table)[lane % kAtOnce][lane / kAtOnce] = address;
     sync_wave();
     Array<Array<uint32_t, 4>, kPasses / 2> words;
     AL_UNROLL

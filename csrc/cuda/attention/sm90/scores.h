@@ -173,7 +173,11 @@ struct Sm90PrefillScores {
   }
 
   // The same in fewer instructions, for aligned 16-bit rows whose keys all exist.
-  AL_DEVICE bool has_plain_bias() const { return p.has_aligned_bias && !(flags & KeyTile::kIsCut); }
+  AL_DEVICE bool has_plain_bias() const {
+    if (Shared::kHasFp8 && Shared::Values::kSubtiles > 2)
+      return false;  // it has no registers to spare
+    return p.has_aligned_bias && !(flags & KeyTile::kIsCut);
+  }
 
   AL_DEVICE void start_plain_bias(const BlockMask& mask) const {
     const int offset = lane_id() % 4 * 16;
