@@ -126,8 +126,7 @@ class Sm90PrefillConverter {
       shared_.queries_barriers[stage].landed.wait(query_tiles_ / Shared::kQueryStages % 2);
       if (read_metadata(
               &shared_.items[query_tiles_++ / Shared::kQueryTiles % Shared::kItems].tokens)) {
-        const int exponent = convert_rows(shared_.queries[stage]);
-        if (lane_id() < 16) shared_.query_exponents[stage][query_row()] = exponent;
+        convert_rows(shared_.queries[stage], shared_.query_exponents[stage]);
       }
       ptx::fence_async_proxy();
       shared_.queries_barriers[stage].full.arrive_as_warp();
@@ -136,8 +135,8 @@ class Sm90PrefillConverter {
 
   AL_DEVICE int query_row() const { return warp_ * 16 + ptx::opaque(threadIdx.x) % 16; }
 
-  // Two lanes share a row. Returns the power of two that undoes its scaling.
-  AL_DEVICE int convert_rows(typename Shared::Queries& queries) const {
+  // Two lanes share a row. Its exponent is the power of two that undoes its scaling.
+  AL_DEVICE void convert_rows(typename Shared::Queries& queries, int8_t* exponents) const {
     const uint32_t mine =
         ptx::opaque(queries.address() + SmemTileSw128::offset(query_row(), lane_id() / 16 * 4));
     const auto for_each_chunk = [&](auto use) {
@@ -158,12 +157,12 @@ class Sm90PrefillConverter {
     Fp16Range range;
     range.see(ptx::max_abs_bf16x2(top, shuffle_xor<16>(top)));
     const int exponent = range.settle_exponent();
+    if (lane_id() < 16) exponents[query_row()] = exponent;
     for_each_chunk([&](uint32_t address, auto pairs) {
       AL_UNROLL
       for (int i = 0; i < 4; ++i) pairs[i] = range.convert(pairs[i]);
       ptx::store_shared(address, pairs);
     });
-    return exponent;
   }
 
   const AttentionParams& p_;

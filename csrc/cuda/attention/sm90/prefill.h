@@ -33,6 +33,7 @@ struct Sm90PrefillOfWidth {
 
   static constexpr int kThreads = (Shared::kConsumers + 1 + Shared::kHasFp8) * kWarpgroup,
                        kKeys = Shared::kKeys;
+  // These two share 96 registers, in whichever way neither spills.
   static constexpr int kConverterRegisters = Shared::kHasNvfp4 && kValueDim > 128 ? 48 : 40;
   static constexpr int kProducerRegisters = 96 - kConverterRegisters;
   static constexpr int kConsumerRegisters = Shared::kHasFp8 ? 208 : 224;
@@ -41,8 +42,9 @@ struct Sm90PrefillOfWidth {
   static constexpr int kColumns = kSharesRows ? kValueDim / 2 : kValueDim;  // of one consumer
   // ptxas refuses the widest wgmma in a block of 512 threads.
   static constexpr int kPieceColumns = Shared::kHasFp8 ? std::min(kColumns, 128) : kColumns;
-  static constexpr int kEarlySteps = kValueSteps / 2;  // of P V, before Q K
-  static constexpr int kFirstTurn = 1;                 // a named barrier
+  // Of P V, before Q K. On an H200, narrow heads gain 1 to 4% from starting their softmax sooner.
+  static constexpr int kEarlySteps = kValueSteps / (kValueDim <= 80 ? 4 : 2);
+  static constexpr int kFirstTurn = 1;  // a named barrier
   static constexpr bool kConvertsQueries = Shared::kConvertsQueries;
   static constexpr bool kIsInvariant = Policy::kFeatures & kInvariant;
 

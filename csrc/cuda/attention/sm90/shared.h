@@ -145,7 +145,7 @@ struct Sm90PrefillShared {
   };
 
   // Keys and values are a ring each, and so are the consumers' tiles of queries. Values are
-  // released later than keys and needed sooner, so if they are widened and can have a third stage,
+  // released later than keys and needed sooner, so if they can have a third stage,
   // queries give up a fourth.
   static constexpr int kItemsOfQueries = sizeof(Queries) > (kHasOptions ? 8192 : 16384) ? 1 : 2;
   static constexpr int kOptionStages = kHasOptions ? kItemsOfQueries + 1 : 1;
@@ -158,8 +158,8 @@ struct Sm90PrefillShared {
   static constexpr int kStageBytes = sizeof(Keys) + sizeof(Values) + 2 * kHasNvfp4 * sizeof(Scales);
   static constexpr int kKeyStages = std::min(kFreeBytes / kStageBytes, 4);
   static constexpr int kSpareBytes = kFreeBytes - kKeyStages * kStageBytes;
-  static constexpr bool kHasMoreValues = kHasFp8 && kKeyStages == 2 && kItemsOfQueries == 2 &&
-                                         kSpareBytes + sizeof(Queries) >= sizeof(Values);
+  static constexpr bool kHasMoreValues =
+      kKeyStages == 2 && kItemsOfQueries == 2 && kSpareBytes + sizeof(Queries) >= sizeof(Values);
   static constexpr int kValueStages = kKeyStages + kHasMoreValues;
   static constexpr int kQueryStages = kItemsOfQueries * kQueryTiles - kHasMoreValues;
   static constexpr int kLocatedTiles = !kHasMoreValues && kSpareBytes >= 4096 ? 4 : 2;
