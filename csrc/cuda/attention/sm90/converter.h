@@ -139,9 +139,12 @@ class Sm90PrefillConverter {
   AL_DEVICE void convert_rows(typename Shared::Queries& queries, int8_t* exponents) const {
     const uint32_t mine =
         ptx::opaque(queries.address() + SmemTileSw128::offset(query_row(), lane_id() / 16 * 4));
+    // Flattened, a loop of one pass spills.
+    const uint32_t end =
+        Shared::Queries::kSubtiles > 1 ? sizeof queries : ptx::opaque(sizeof queries);
     const auto for_each_chunk = [&](auto use) {
       AL_NO_UNROLL
-      for (uint32_t offset = 0; offset < sizeof queries; offset += SmemTileSw128::kBytes) {
+      for (uint32_t offset = 0; offset < end; offset += SmemTileSw128::kBytes) {
         Array<Array<uint32_t, 4>, 4> chunks;
         AL_UNROLL
         for (int i = 0; i < 4; ++i) chunks[i] = ptx::load_shared((mine + offset) ^ i * 16);
