@@ -80,6 +80,14 @@ bool has_fused_cache(const MLAParams& p) {
          !p.sources[p.kQueries].latent.is_fp4();
 }
 
+// With 64 rows the products limit the speed, so queries with one scale stay fp8 on such a cache
+// too.
+bool has_fp8_queries(const MLAParams& p) {
+  return has_fp8_operands(p) ||
+         (p.sources[p.kQueries].latent.has_single_scale && p.schedule.shape.tile_rows == 64 &&
+          has_fused_cache(p) && !p.sources[p.kCache].latent.is_fp4());
+}
+
 Features dense_features(const MLAParams& p) {
   const auto feature = [](Features bit, bool is_on) { return is_on ? bit : 0; };
   const Features common = mla_features(p);
@@ -87,7 +95,7 @@ Features dense_features(const MLAParams& p) {
                         p.page_table.pages.size > 0 && p.page_table.page_size.divisor % 16 == 0 &&
                         (has_fp8_operands(p) || has_fused_cache(p));
   return common | feature(kShortRuns, has_short_runs(p)) |
-         feature(kFp8Queries, has_fp8_operands(p)) |
+         feature(kFp8Queries, has_fp8_queries(p)) |
          feature(kIrregularRows, common & (kAnyFp8 | kE2M1Rows) && !is_usual) |
          feature(kWindow, p.requests.window_left >= 0 || p.requests.window_right > 0);
 }

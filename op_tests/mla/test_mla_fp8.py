@@ -69,6 +69,11 @@ def test_the_rope_part_has_its_own_scale(device):
     run_and_check_mla(a)
 
 
+def test_a_16_bit_rope_part_beside_queries_with_one_scale(device):
+    a = mla_arguments(device, [100], heads=40, **FORMATS["groups, queries with one scale"])
+    run_and_check_mla(a | {"q_scale": 0.023, "q_pe": a["q_pe"].bfloat16() / 32})
+
+
 @pytest.mark.parametrize("heads", [16, 64])
 @main_formats
 def test_scores_that_keep_rising(device, name, heads):

@@ -16,6 +16,7 @@ KINDS = {
     "window and cap": {"window_left": 50, "logits_soft_cap": 3.0},
     "single scales": {"cache_scaling": SINGLE, "q_scaling": SINGLE},
     "groups": {"cache_scaling": GROUPS},
+    "groups, fp8 queries": {"cache_scaling": GROUPS, "q_scaling": SINGLE},
     "mxfp4": {"cache_scaling": MXFP4},
 }
 

@@ -5,7 +5,12 @@ import torch
 
 import aiter_like
 from aiter_like.testing import assert_same_bits
-from aiter_like.testing.mla.cases import mla_arguments, run_and_check_mla
+from aiter_like.testing.mla.cases import (
+    assert_attention_matches,
+    expected_mla,
+    mla_arguments,
+    run_and_check_mla,
+)
 from aiter_like.testing.mla.reference import rows_at
 from aiter_like.testing.sparse.cases import run_and_check_sparse, sparse_arguments
 
@@ -93,4 +98,5 @@ def test_single_scales_round_nothing(device, fp8_format, is_sparse, heads, wide_
 def test_one_query_scale_rounds_nothing_beside_group_scales(device, fp8_format, is_rope_fp8):
     scalings = {"cache_scaling": (fp8_format, "e8m0", 64), "q_scaling": (fp8_format, "static", 0)}
     a = mla_arguments(device, [70], **scalings) | {"q_scale": 0.1703}
-    run_and_check_mla(a if is_rope_fp8 else a | {"q_pe": a["q_pe"].bfloat16() / 32})
+    a["q_pe"] = a["q_pe"] if is_rope_fp8 else a["q_pe"].bfloat16() / 32
+    assert_attention_matches(aiter_like.mla_attention(**a, return_lse=True), expected_mla(a))

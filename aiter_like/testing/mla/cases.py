@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import aiter_like
+from aiter_like.jit.target import target_for
 from aiter_like.testing.formats import FP4, quantize_mxfp4, quantize_nvfp4
 from aiter_like.testing.mla import reference
 from aiter_like.testing.reference import cast, e8m0_scale, group_quantize, raw
@@ -127,11 +128,17 @@ def expected_mla(arguments: Arguments) -> tuple[Tensor, Tensor]:
 
 
 def mla_score_error(a: Arguments) -> float:
-    """0 unless queries and cache hold fp8 values of one format, with single scales."""
+    """0 unless the scores may be fp8 products: of queries with one scale, and a cache of their
+    format that has single scales too, or on Hopper is the fused op's."""
     fields = q_nope, q_pe, ckv, kpe = a["q_nope"], a["q_pe"], a["ckv_cache"], a["kpe_cache"]
-    dtypes = {field.dtype for field in fields if field is not None and field.shape[-1]}
-    has_groups = any(getattr(a.get(name), "ndim", 0) >= 3 for name in ("q_scale", "ckv_scale"))
-    if len(dtypes) > 1 or q_nope.itemsize > 1 or has_groups:
+    if q_nope.itemsize > 1 or q_nope.dtype != ckv.dtype or getattr(a["q_scale"], "ndim", 0) >= 3:
+        return 0
+    if getattr(a["ckv_scale"], "ndim", 0) >= 3:
+        if a["ckv_scale"].itemsize > 1 or target_for(ckv.device).arch != "sm90a":
+            return 0
+    elif any(
+        field is not None and field.shape[-1] and field.dtype != ckv.dtype for field in fields
+    ):
         return 0
     q = reference.whole_rows(q_nope, q_pe, a["q_scale"], a["q_scale"], (slice(None),))
     table = a["page_table"]

@@ -52,6 +52,7 @@ struct Sm90MlaCpAsync {
         multiply_stages<X>(scores, shared.stages[kQueryStage], stage, p.row_width(), held);
         if constexpr (Format::kHasFp8)
           apply_deferred_scales<X>(p, shared.deferred, scores, shared.stages[kQueryStage], stage);
+        cap_scores<ScoreMod>(p, scores);
         if (left == 0) arrive(shared.empty[kQueryStage]);
 
         softmax.step(p, item, scores, stage, metadata);

@@ -31,7 +31,6 @@ class QkSoftmax {
   // Turns the next tile's scores into P, and leaves that in its stage.
   AL_DEVICE void step(const Params& p, int item, Scores& scores, MLAStage& stage,
                       StageMetadata& metadata) {
-    cap_scores<ScoreMod>(p, scores);
     if (~metadata.valid || cursor_.is_cut_at_end() || cursor_.is_cut_at_begin(p)) [[unlikely]] {
       const CtaTile tile = MlaTiles<Policy>::read(p, item);
       AL_UNROLL

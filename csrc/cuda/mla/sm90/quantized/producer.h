@@ -85,7 +85,7 @@ class HeldScales {
   Packed<uint8_t, kCount> bytes_{};
 };
 
-// The producer reaches an item some tiles before the consumers, which load its queries.
+// The producer reaches an item some tiles before the QK warpgroup, which loads its queries.
 AL_DEVICE void prefetch_queries(const MLAParams& p, const CtaTile& tile) {
   const RowIndex row = query_index(p, tile, threadIdx.x % kWarpgroup / 2);
   if (!row) return;

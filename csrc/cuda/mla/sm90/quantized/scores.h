@@ -1,5 +1,5 @@
-// S^T = K Q^T for a quantised cache. There is a class for each kind of scale. With it both consumer
-// warpgroups load an item's queries, and then each gets its tiles' scores.
+// S^T = K Q^T for a quantised cache, in the QK warpgroup. There is a class for each form. Its
+// `of_stage` gives a tile's scores, and calls `meanwhile` when P V may take the tensor cores.
 #pragma once
 
 #include "mla/sm90/quantized/shared.h"
@@ -13,52 +13,55 @@ struct TileScores {
   Floats<2> weights{1, 1};
 };
 
-// Eight neighbouring lanes load a row of the queries.
+// Calls `use(row, part)`, with eight neighbouring lanes on each of the queries' rows. Without
+// `uniform`, their addresses would be held in registers for good.
 template <int kRows>
-struct QueryLanes {
-  static constexpr int kRowsPerPass = kConsumerThreads / 8, kPasses = ceil_div(kRows, kRowsPerPass);
+AL_DEVICE void for_query_parts(auto use) {
+  AL_NO_UNROLL
+  for (int skipped = 0; skipped < kRows; skipped += kWarpgroup / 8)
+    use(skipped + uniform(wave_id() % 4) * 4 + lane_id() / 8, lane_id() % 8);
+}
 
-  static AL_DEVICE int row(int pass) { return pass * kRowsPerPass + threadIdx.x / 8; }
-  static AL_DEVICE int part() { return threadIdx.x % 8; }
-  static AL_DEVICE bool is_idle() { return kRows < kRowsPerPass && uniform(row(0)) >= kRows; }
-};
+template <class X, class Shared>
+AL_DEVICE void copy_fp8_queries(const MLAParams& p, const CtaTile& tile, Shared& shared) {
+  const RowSource& from = p.sources[p.kQueries];
+  for_query_parts<Shared::kRows>([&](int row, int part) {
+    const RowIndex at = query_index(p, tile, row);
+    const auto copy = [&](int subtile, const RowField& field, int column) {
+      ptx::copy_16_async(
+          ptx::shared_address(shared.queries[subtile]) + SmemTileSw128::offset(row, part),
+          field.data.at(max(at.outer, 0), at.inner) + column + part * 16, bool(at));
+    };
+    AL_UNROLL
+    for (int i = 0; i < Shared::kRopeSubtile; ++i)
+      copy(i, from.latent, i * SmemTileSw128::kRowBytes);
+    if (Shared::kHasGroups && from.rope.is_quantized()) {  // for keys whose rope part is 16-bit
+      const auto* const rope = from.rope.data.at<fp8>(max(at.outer, 0), at.inner);
+      const auto codes = at ? load<8>(rope + part * 8) : Packed<fp8, 8>{};
+      store(reinterpret_cast<X*>(shared.queries[Shared::kRopeSubtile] +
+                                 SmemTileSw128::offset(row, part)),
+            narrow<X>(from_e4m3(codes, DType::kE4M3)));
+    } else if (part * 16 < from.rope.row_bytes) {
+      copy(Shared::kRopeSubtile, from.rope, 0);
+    }
+  });
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+}
 
 // Queries and keys are multiplied as they are. The rope part has its own scale and its own sums.
 template <class Policy>
 class SingleScaleScores {
  public:
   using Shared = QuantizedShared<Policy>;
-  using Lanes = QueryLanes<Shared::kRows>;
 
   explicit AL_DEVICE SingleScaleScores(const MLAParams& p) : scales_(ProductScales::whole(p)) {
     scales_.score = fmaxf(scales_.score * p.sm_scale * kLog2E, 0x1p-140f);  // -inf * 0 is NaN
   }
 
   AL_DEVICE float factor() const { return scales_.score; }
-  AL_DEVICE float value_scale() const { return scales_.value; }
 
-  static AL_DEVICE void load_queries(const MLAParams& p, const CtaTile& tile, Shared& shared) {
-    if (Lanes::is_idle()) return;
-    const RowSource& from = p.sources[p.kQueries];
-    AL_UNROLL
-    for (int pass = 0; pass < Lanes::kPasses; ++pass) {
-      const int row = Lanes::row(pass), part = Lanes::part();
-      const RowIndex at = query_index(p, tile, row);
-      const auto copy = [&](int subtile, const RowField& field, int column) {
-        ptx::copy_16_async(
-            ptx::shared_address(shared.queries[subtile]) + SmemTileSw128::offset(row, part),
-            field.data.at(max(at.outer, 0), at.inner) + column + part * 16, bool(at));
-      };
-      AL_UNROLL
-      for (int i = 0; i < Shared::kRopeSubtile; ++i)
-        copy(i, from.latent, i * SmemTileSw128::kRowBytes);
-      if (part < kMLAMaxRope / 16) copy(Shared::kRopeSubtile, from.rope, 0);
-    }
-    ptx::commit_copies();
-    ptx::wait_for_copies<0>();
-  }
-
-  AL_DEVICE auto of_stage(const Shared& shared, int stage) const {
+  AL_DEVICE auto of_stage(const Shared& shared, int stage, auto meanwhile) const {
     const Descriptor keys = Descriptor::of(shared.stages[stage].address());
     constexpr int kLatentSteps = kMLAMaxLatent / 32, kSteps = kLatentSteps + kMLAMaxRope / 32;
     ptx::Accumulator<Shared::kRows> latent, rope;
@@ -69,6 +72,7 @@ class SingleScaleScores {
                  shared.query_step(i), i % kLatentSteps > 0);
     }
     ptx::wgmma_commit();
+    meanwhile();
     ptx::wgmma_wait<0>();
     ptx::pin(latent), ptx::pin(rope);
     TileScores<Shared::kLaneRows> scores;
@@ -81,45 +85,98 @@ class SingleScaleScores {
   ProductScales scales_;
 };
 
-// The keys are widened to fp16 in registers, and are then in units of their own (GroupScales). So
-// are the values, which is why a score includes its key's unit, and its weight takes that out.
+// Values with group scales are in units of their key's own (GroupScales). So a score includes its
+// key's unit, and its weight takes that out. Here each group's fp8 products are scaled in fp32.
 template <class Policy>
-class GroupScaleScores {
+class Fp8GroupScores {
+ public:
+  using Shared = QuantizedShared<Policy>;
+
+  explicit AL_DEVICE Fp8GroupScores(const MLAParams& p)
+      : latent_factor_(p.sm_scale * kLog2E * single_scale(p.sources[p.kQueries].latent)),
+        rope_factor_(p.sources[p.kQueries].rope.is_quantized() ? latent_factor_
+                                                               : p.sm_scale * kLog2E) {}
+
+  static AL_DEVICE float factor() { return 1; }
+
+  AL_DEVICE auto of_stage(const Shared& shared, int stage, auto meanwhile) const {
+    const auto& scales = shared.scales[stage];
+    const Descriptor keys = Descriptor::of(shared.stages[stage].address());
+    ptx::Accumulator<Shared::kRows> sums;
+    const auto multiply = [&](auto element, int first, int steps) {
+      ptx::pin(sums);
+      ptx::wgmma_begin();
+      AL_UNROLL
+      for (int i = first; i < first + steps; ++i)
+        ptx::wgmma(element, sums, keys + MLAStage::step_offset(i), shared.query_step(i), i > first);
+      ptx::wgmma_commit();
+    };
+    TileScores<Shared::kLaneRows> scores;
+    const auto add = [&](Floats<2> factors) {
+      ptx::wgmma_wait<0>();
+      ptx::pin(sums);
+      AL_UNROLL
+      for (int i = 0; i < 2 * Shared::kLaneRows; ++i) {
+        float& score = scores.of_key[i % 2][i / 2];
+        score = fmaf(sums[i % 2][i / 2], factors[i % 2], score);
+      }
+      ptx::pin(scores.of_key);
+    };
+
+    multiply(typename Policy::Element{}, 4 * Shared::kRopeSubtile, 4);
+    Array<Packed<fp16, 8>, 2> factors;
+    Floats<2> units;
+    AL_UNROLL
+    for (int k = 0; k < 2; ++k) {
+      const int key = TransposedScores::lane_key() + TransposedScores::key(k);
+      const auto [unit, log2] = scales.units[key];
+      factors[k] = load<8>(scales.by_key[0][key]), units[k] = unit * latent_factor_;
+      scores.of_key[k] = filled<Shared::kLaneRows>(log2), scores.weights[k] = fast_reciprocal(unit);
+    }
+    add({rope_factor_, rope_factor_});
+    AL_UNROLL
+    for (int group = 0; group < scales.kGroups; ++group) {
+      multiply(fp8{}, 2 * group, 2);
+      if (group + 1 == scales.kGroups) meanwhile();
+      add(Floats<2>{widen(factors[0])[group], widen(factors[1])[group]} * units);
+    }
+    return scores;
+  }
+
+ private:
+  float latent_factor_, rope_factor_;
+};
+
+// The same for other queries: the keys are widened to fp16 in registers, in their units.
+template <class Policy>
+class WidenedScores {
  public:
   using X = typename Policy::Element;
   using Shared = QuantizedShared<Policy>;
-  using Lanes = QueryLanes<Shared::kRows>;
   static constexpr bool kIsFp4 = Shared::kIsFp4;
 
-  explicit AL_DEVICE GroupScaleScores(const MLAParams& p)
+  explicit AL_DEVICE WidenedScores(const MLAParams& p)
       : latent_factor_(deferred_scale(p.sources[p.kQueries].latent) *
                        fast_reciprocal(deferred_scale(p.sources[p.kQueries].rope))) {}
 
   static AL_DEVICE float factor() { return 1; }
-  static AL_DEVICE float value_scale() { return 1; }
 
   // A lane takes runs of 16 columns, and stores them in the order in which ldmatrix deals out those
   // of the keys.
   static AL_DEVICE void load_queries(const MLAParams& p, const CtaTile& tile, Shared& shared) {
-    if (Lanes::is_idle()) return;
     const RowSource& from = p.sources[p.kQueries];
-    const int part = Lanes::part();
-    Array<QueryPart, Lanes::kPasses> parts{};
-    AL_UNROLL
-    for (int pass = 0; pass < Lanes::kPasses; ++pass) {
-      if (const RowIndex at = query_index(p, tile, Lanes::row(pass)))
-        parts[pass].read(from, at, part);
-    }
     const float factor = p.sm_scale * kLog2E * deferred_scale(from.rope);
-    AL_NO_UNROLL
-    for (int pass = 0; pass < Lanes::kPasses; ++pass, parts[0] = parts[Lanes::kPasses - 1]) {
-      const int row = Lanes::row(pass);
+    constexpr bool kMovesRows = std::is_same_v<X, bf16>;
+    if (const int row = threadIdx.x % kWarpgroup; !kMovesRows && row < Shared::kRows)
+      shared.row_factors[row] = factor;
+    for_query_parts<Shared::kRows>([&](int row, int part) {
+      QueryPart mine{};
+      if (const RowIndex at = query_index(p, tile, row)) mine.read(from, at, part);
       const auto chunk = [&](int subtile, int i) {
         return reinterpret_cast<X*>(shared.queries[subtile] + SmemTileSw128::offset(row, i));
       };
-      QueryPart& mine = parts[0];
       const float undo = mine.to_fp16();
-      if (part == 0) shared.row_factors[row] = undo * factor;
+      if (kMovesRows && part == 0) shared.row_factors[row] = undo * factor;
       store(chunk(Shared::kRopeSubtile, part), mine.rope);
       AL_UNROLL
       for (int run = 0; run < kRuns; ++run) {
@@ -138,16 +195,16 @@ class GroupScaleScores {
           }
         }
       }
-    }
+    });
   }
 
-  AL_DEVICE auto of_stage(const Shared& shared, int stage) const {
+  AL_DEVICE auto of_stage(const Shared& shared, int stage, auto meanwhile) const {
     const auto& scales = shared.scales[stage];
     const uint32_t keys = shared.stages[stage].address();
     const int key = TransposedScores::lane_key();
     Array<Packed<fp16, 8>, 2> factors;
     ptx::Accumulator<Shared::kRows> sums;
-    multiply_widened<Shared::Stage::kLatentSubtiles * 4, 1 + kIsFp4, Shared::kGroup>(
+    multiply_widened<Shared::Stage::kLatentSubtiles * 4, 1 + kIsFp4, Shared::kGroup, 2>(
         [&](int i) {
           return ptx::ldmatrix(keys + i / 4 * SmemTileSw128::kBytes +
                                SmemTileSw128::ldmatrix_offset(i % 4));
@@ -186,6 +243,7 @@ class GroupScaleScores {
                  shared.query_step(4 * Shared::kRopeSubtile + i));
     }
     ptx::wgmma_commit();
+    meanwhile();
     const auto row_factors = shared.row_factors.of_my_rows();
     ptx::wgmma_wait<0>();
     ptx::pin(sums);
@@ -242,16 +300,21 @@ class GroupScaleScores {
     // then fp16. `rope` moves with it, but has the range of bf16.
     AL_DEVICE float to_fp16() {
       if constexpr (std::is_same_v<X, fp16>) return 1;
-      Fp16Range range;
-      range.top = fmaxf(range.top, max_abs(widen(rope)) * 0x1p-60f);
+      uint32_t top = 0;
       AL_UNROLL
-      for (int i = 0; i < kRuns * 8; ++i) range.see(latent[i / 8].word[i % 8]);
+      for (int i = 0; i < kRuns * 8; ++i) top = ptx::max_abs_bf16x2(top, latent[i / 8].word[i % 8]);
+      Fp16Range range;
+      range.see(top);
+      range.top = fmaxf(range.top, max_abs(widen(rope)) * 0x1p-60f);
       range.top = fmaxf(range.top, shuffle_xor<4>(range.top));
       const float undo = range.settle();
+      const uint32_t factor = pack_pair(bf16{}, range.factor, range.factor);
       AL_UNROLL
-      for (int i = 0; i < kRuns * 8; ++i)
-        latent[i / 8].word[i % 8] = range.convert(latent[i / 8].word[i % 8]);
-      rope = narrow<X>(widen(rope) * range.factor);
+      for (int i = 0; i < kRuns * 8; ++i) {
+        uint32_t& pair = latent[i / 8].word[i % 8];
+        pair = narrow<fp16>(unpack_pair(bf16{}, ptx::mul_bf16x2(pair, factor))).word[0];
+      }
+      for (uint32_t& pair : rope.word) pair = ptx::mul_bf16x2(pair, factor);
       return undo;
     }
   };

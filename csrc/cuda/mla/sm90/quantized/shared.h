@@ -44,15 +44,17 @@ struct GroupScales {
 
 template <class Policy>
 struct QuantizedShared {
-  static constexpr bool kHasGroups = !(Policy::kFeatures & kFp8Queries);
+  static constexpr bool kHasGroups = Policy::kFeatures & k16BitRows;  // and so a 16-bit rope part
+  static constexpr bool kWidensKeys = !(Policy::kFeatures & kFp8Queries);
   static constexpr bool kIsFp4 = Policy::kFeatures & kE2M1Rows;
   using Stage = QuantizedStage<kIsFp4>;
   using Scales = GroupScales<kIsFp4>;
 
   static constexpr int kRows = tile_rows(Policy::kFeatures), kLaneRows = kRows / 4;
-  static constexpr int kRopeSubtile = kMLAMaxLatent / SmemTileSw128::kRowBytes << kHasGroups;
-  static constexpr int kGroup = kRows == 64 ? 1 : 2;  // for `multiply_widened`, as registers allow
-  static constexpr int kStages = kIsFp4 ? 5 : kHasGroups && kRows == 64 ? 3 : 4;
+  static constexpr int kRopeSubtile = kMLAMaxLatent / SmemTileSw128::kRowBytes << kWidensKeys;
+  static constexpr int kGroup =
+      kRows < 64 && kHasGroups ? 2 : 1;  // for `multiply_widened`, as registers allow
+  static constexpr int kStages = kIsFp4 ? 5 : kWidensKeys && kRows == 64 ? 3 : 4;
 
   // A value for each row, with four of a lane's rows side by side.
   struct RowValues {
@@ -73,7 +75,9 @@ struct QuantizedShared {
 
   // What goes round the ring beside a stage.
   struct Metadata {
-    RowValues rescale;  // for all that has been summed so far, if `must_rescale`
+    alignas(16) float row_sums[kRows][4];  // from each QK warp, with an item's last tile
+    RowValues row_max;                     // likewise
+    RowValues rescale;                     // for the output so far, if `must_rescale`
     union {
       uint64_t valid;  // a bit for each key
       uint16_t valid_of_warp[4];
@@ -85,8 +89,7 @@ struct QuantizedShared {
   Stage stages[kStages];
   char queries[kRopeSubtile + 1][kRows * SmemTileSw128::kRowBytes];  // swizzled like the keys
   Metadata metadata[kStages];
-  alignas(16) float tops[kRows][4];      // from each warp of a softmax
-  alignas(16) float row_sums[kRows][8];  // from each consumer warp, at the end of an item
+  alignas(16) float tops[kRows][4];  // from each QK warp
   RowValues row_max;
   RowValues row_factors;  // which make scores base-2 logarithms
   Scales scales[kHasGroups ? kStages : 1];
@@ -98,11 +101,10 @@ struct QuantizedShared {
   }
 };
 
-// The block's first two warpgroups.
-constexpr int kConsumerThreads = 2 * kWarpgroup;
+constexpr int kPvThreads = 2 * kWarpgroup;  // the block's first
+constexpr int kQkBarrier = 1, kPvBarrier = 2;
 
-AL_DEVICE void sync_consumers() { ptx::sync_named<1, kConsumerThreads>(); }
-AL_DEVICE int my_warpgroups_barrier() { return 2 + threadIdx.x / kWarpgroup; }
+AL_DEVICE void sync_qk_warpgroup() { ptx::sync_named<kQkBarrier, kWarpgroup>(); }
 
 using Operand = Array<uint32_t, 4>;
 
@@ -116,12 +118,12 @@ AL_DEVICE Array<uint32_t, 4> shift_e2m1_into_fp16(uint32_t codes) {
 }
 
 // A product whose left operand is quantised in shared memory, and is widened in registers while
-// earlier steps are multiplied. Each of the kLoads calls of `load(i)` gives kParts parts of two
-// steps. `widen(part, quantized)` turns one into operands for `multiply(part, step, operand)`. Two
-// groups of kGroup parts run at a time, and may still be running when this returns.
-template <int kLoads, int kParts, int kGroup>
+// earlier steps are multiplied. Each of the kLoads calls of `load(i)` comes kAhead early, and gives
+// kParts parts of two steps. `widen(part, quantized)` turns one into operands for `multiply(part,
+// step, operand)`. Two groups of kGroup parts run at a time, and may still be running when this
+// returns.
+template <int kLoads, int kParts, int kGroup, int kAhead>
 AL_DEVICE void multiply_widened(auto load, auto widen, auto multiply) {
-  constexpr int kAhead = 2;
   Array<Operand, kLoads> quantized;
   AL_UNROLL
   for (int i = 0; i < kAhead; ++i) quantized[i] = load(i);

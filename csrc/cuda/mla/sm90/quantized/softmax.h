@@ -1,5 +1,5 @@
-// A consumer warpgroup's softmax over its tiles of one work item. A row's keys are spread over all
-// warps, so its `row_max` is in shared memory, and the warps compare maxima only when it must move.
+// The QK warpgroup's softmax over one work item. A row's keys are spread over all four warps, so
+// its `row_max` is in shared memory, and the warps compare maxima only when it must move.
 #pragma once
 
 #include "mla/sm90/quantized/scores.h"
@@ -19,12 +19,12 @@ class QuantizedSoftmax {
   AL_DEVICE QuantizedSoftmax(const MLAParams& p, const CtaTile& tile)
       : cursor_(p, tile), first_head_(uniform(tile.query(p, 0).head)) {}
 
-  // Turns the scores of the item's `index`-th tile into P, and leaves that in its stage.
-  AL_DEVICE void step(const MLAParams& p, int index, TileScores<kLaneRows>& scores, float factor,
-                      Shared& shared, int stage) {
+  // Turns the next tile's scores into P, and leaves that in its stage.
+  AL_DEVICE void step(const MLAParams& p, bool is_first, TileScores<kLaneRows>& scores,
+                      float factor, uint64_t valid, Shared& shared, int stage) {
     Metadata& metadata = shared.metadata[stage];
-    const uint64_t valid = metadata.valid;
-    const int unmasked = cursor_.unmasked - index * kTileKeys;
+    const int unmasked = cursor_.unmasked;
+    cursor_.advance();
     Floats<kLaneRows> row_max = shared.row_max.of_my_rows();
     if (~valid || unmasked < kTileKeys) [[unlikely]] {
       AL_UNROLL
@@ -40,10 +40,10 @@ class QuantizedSoftmax {
     Floats<kLaneRows> tops;
     AL_UNROLL
     for (int r = 0; r < kLaneRows; ++r) tops[r] = fmaxf(scores.of_key[0][r], scores.of_key[1][r]);
-    const bool moves = index == 0 || would_overflow(tops, factor, row_max);
+    const bool moves = is_first || would_overflow(tops, factor, row_max);
     if (moves) [[unlikely]] {
-      update_max(tops, factor, index == 0, shared, metadata);
-      rescale(metadata.rescale.of_my_rows());
+      update_max(tops, factor, is_first, shared, metadata);
+      row_sums_ = row_sums_ * metadata.rescale.of_my_rows();
       row_max = shared.row_max.of_my_rows();
     }
     ptx::Accumulator<kRows> probs;
@@ -54,18 +54,18 @@ class QuantizedSoftmax {
       row_sums_[r] = fmaf(probs[k][r], scores.weights[k], row_sums_[r]);
     }
     store_transposed<fp16>(probs, shared.stages[stage].rope.bytes);
-    if (threadIdx.x % kWarpgroup == 0) metadata.must_rescale = moves && index > 0;
+    if (threadIdx.x % kWarpgroup == 0) metadata.must_rescale = moves && !is_first;
     ptx::fence_async_proxy();
   }
 
-  AL_DEVICE void rescale(const Floats<kLaneRows>& factors) { row_sums_ = row_sums_ * factors; }
-
-  AL_DEVICE void finish(Shared& shared) const {
+  AL_DEVICE void finish(Shared& shared, Metadata& last) const {
     AL_UNROLL
     for (int i = 0; i < kLaneRows; ++i) {
       const float total = TransposedScores::row_reduce(row_sums_[i], Sum{});
-      if (lane_id() < 4) shared.row_sums[transposed_row(i)][wave_id()] = total;
+      if (lane_id() < 4) last.row_sums[transposed_row(i)][wave_id() % 4] = total;
     }
+    if (const int row = threadIdx.x % kWarpgroup; row < kRows)
+      last.row_max[row] = shared.row_max[row];
   }
 
  private:
@@ -89,7 +89,7 @@ class QuantizedSoftmax {
     for (int r = 0; r < kLaneRows; ++r)
       most = max(most, bit_cast<int>(exponent(tops[r], factor, row_max[r])));
     const bool mine = most > bit_cast<int>(float{kLift + kHeadroom});
-    return ballot(ptx::sync_named_any(my_warpgroups_barrier(), kWarpgroup, mine));
+    return ballot(ptx::sync_named_any(kQkBarrier, kWarpgroup, mine));
   }
 
   // A row's maximum moves only for its own sake, so its bits do not depend on the other rows.
@@ -100,7 +100,7 @@ class QuantizedSoftmax {
       const float top = TransposedScores::row_reduce(tops[i], Max{});
       if (lane_id() < 4) shared.tops[transposed_row(i)][wave_id() % 4] = top;
     }
-    ptx::sync_named(my_warpgroups_barrier(), kWarpgroup);
+    sync_qk_warpgroup();
     if (const int row = threadIdx.x % kWarpgroup; row < kRows) {
       const float before = is_first ? -__FLT_MAX__ : shared.row_max[row];
       const float top = largest(widen(load<4>(shared.tops[row])));
@@ -108,7 +108,7 @@ class QuantizedSoftmax {
       const float after = moves ? exponent(top, factor, kLift) : before;
       shared.row_max[row] = after, metadata.rescale[row] = fast_exp2(before - after);
     }
-    ptx::sync_named(my_warpgroups_barrier(), kWarpgroup);
+    sync_qk_warpgroup();
   }
 
   // The rows of absent keys may hold NaN, which a P of zero would not hide. A warp clears those
@@ -125,7 +125,7 @@ class QuantizedSoftmax {
   }
 
   Floats<kLaneRows> row_sums_{};  // of this lane's keys
-  const KeyTileCursor<typename Policy::Mask> cursor_;
+  KeyTileCursor<typename Policy::Mask> cursor_;
   int first_head_;
 };
 

@@ -1,4 +1,4 @@
-// O^T = V^T P^T for a quantised cache, over one work item. Each of the eight consumer warps has 64
+// O^T = V^T P^T for a quantised cache, over one work item. Each of the eight PV warps has 64
 // columns.
 //
 // ldmatrix transposes pairs of bytes, so a lane gets two neighbouring fp8 columns of two keys, or
@@ -18,11 +18,6 @@ class QuantizedValues {
   static constexpr int kPieces = 4;                  // of 16 columns
   static constexpr int kChunks = kPieces >> kIsFp4;  // of 16 bytes
 
-  AL_DEVICE void rescale(const Floats<kLaneRows>& factors) {
-    AL_UNROLL
-    for (int i = 0; i < kPieces; ++i) sums_[i] = {sums_[i][0] * factors, sums_[i][1] * factors};
-  }
-
   // A load takes one chunk of 32 keys.
   AL_DEVICE void add(const Shared& shared, int stage) {
     const int chunk = wave_id() * kChunks;
@@ -33,9 +28,14 @@ class QuantizedValues {
       const int key = half * 32 + lane_id() % 4 * 2;
       return load<8>(shared.scales[stage].by_group[group] + Shared::Scales::place(key));
     };
+    if (ballot(shared.metadata[stage].must_rescale)) [[unlikely]] {
+      const Floats<kLaneRows> by = shared.metadata[stage].rescale.of_my_rows();
+      AL_UNROLL
+      for (int i = 0; i < kPieces; ++i) sums_[i] = {sums_[i][0] * by, sums_[i][1] * by};
+    }
     Packed<fp16, 8> factors;
     pin();
-    multiply_widened<2 * kChunks, 1 + kIsFp4, Shared::kGroup>(
+    multiply_widened<2 * kChunks, 1 + kIsFp4, Shared::kGroup, kRows == 64 ? 1 : 2>(
         [&](int i) {
           return ptx::ldmatrix_transposed((values ^ i % kChunks * 16) +
                                           i / kChunks * 32 * SmemTileSw128::kRowBytes);
@@ -73,18 +73,20 @@ class QuantizedValues {
     pin();
   }
 
-  // Stores the output and lse.
-  AL_DEVICE void finish(const MLAParams& p, const CtaTile& tile, Shared& shared,
-                        float value_scale) const {
+  // Stores the output and lse, and frees the item's last stage.
+  AL_DEVICE void finish(const MLAParams& p, int item, typename Shared::Metadata& last) const {
+    const CtaTile tile = MlaTiles<Policy>::read(p, item);
+    const float value_scale = Shared::kHasGroups ? 1 : single_scale(p.sources[p.kCache].latent);
     Array<CtaTile::RowResult, ceil_div(kRows, kWaveSize)> results;
     AL_UNROLL
     for (int first = 0; first < kRows; first += kWaveSize) {
       const int row = first + lane_id() % kRows;
-      const OnlineSoftmax<OneLane> whole{shared.row_max[row],
-                                         sum(widen(load<8>(shared.row_sums[row])))};
+      const OnlineSoftmax<OneLane> whole{last.row_max[row],
+                                         sum(widen(load<4>(last.row_sums[row])))};
       results[first / kWaveSize] = tile.finish_row(p, row, whole.finish(kLn2, value_scale),
                                                    threadIdx.x < min(kRows, kWaveSize));
     }
+    arrive(last.empty);
     const auto store_as = [&]<class T>(T) {
       const int mine = wave_id() * 32 + (lane_id() / 4 << kIsFp4);
       AL_UNROLL

@@ -87,6 +87,11 @@ struct PortableMla {
     Array<typename Keys::MaxLogit, Matrix::kLaneRows> max_logits;
     Array<typename Mask::Range, Matrix::kLaneRows> ranges;
 
+    // Without registers to spare, they are read again.
+    AL_DEVICE auto current_scales(const Params& p) const {
+      return kIsTight && !kIsFp8 ? scales_of(p) : scales;
+    }
+
     AL_DEVICE float score_scale(const Params& p) const {
       return kIsFp8 ? p.sm_scale * scales.score : p.sm_scale;
     }
@@ -142,7 +147,7 @@ struct PortableMla {
       Scores share = score_share(shared, row_width(p));
       if constexpr (!kIsFp8) {
         if (p.defers_scales)
-          scales.apply(share, [&] {
+          current_scales(p).apply(share, [&] {
             share = add_steps(share, shared, 0, row_width(p), p.sources[0].latent.width);
           });
       }
@@ -207,7 +212,8 @@ struct PortableMla {
       for (int r = 0; r < Matrix::kLaneRows; ++r) {
         max_logits[r].template finish<Matrix>(p, tile, row(r), is_writer);
         const auto [to, factor] = tile.finish_row(
-            p, row(r), accumulator.softmax[r].finish(score_scale(p), scales.value), is_writer);
+            p, row(r), accumulator.softmax[r].finish(score_scale(p), current_scales(p).value),
+            is_writer);
         AL_UNROLL
         for (int i = 0; i < kOutputs; ++i) {
           auto values = accumulator.output[i][r];
