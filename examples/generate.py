@@ -122,6 +122,8 @@ def captured(step: Callable[[], None]) -> Callable[[], None]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         step()
+    # torch resets the graph's random state on the capture's stream. A replay must come after that.
+    torch.cuda.synchronize()
     return graph.replay
 
 
