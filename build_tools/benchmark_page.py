@@ -1,4 +1,4 @@
-"""Rewrites the figures in docs/benchmarks.md, and docs/speed.png, from docs/h100.json.
+"""Rewrites the figures in docs/benchmarks.md, and docs/speed.png, from docs/reports/.
 
     python -m build_tools.benchmark_page
 
@@ -22,18 +22,21 @@ Row = dict[str, Any]
 Rows = dict[str, Row]
 
 DOCS = Path(__file__).parents[1] / "docs"
-_FAMILIES = "attention", "mla", "sparse", "indexer", "step", "plan"  # those of the first tables
+_FAMILIES = "attention", "mla", "sparse", "indexer", "step", "plan", "prefix"  # of the first tables
+_TIMES = ">aiter_like|Best peer|>Over peer|>Floor"
 
 # A row belongs to the first table and group whose patterns match its name.
 _GROUPS = {
     ("accuracy", ""): "accuracy-*",
     ("further", "An fp8 cache with bf16 queries"): "*-fp8cache*",
     ("further", "MLA on the fused op's cache"): "mla-fused-*",
-    ("further", "Custom masks"): "mask-*",
+    ("further", "Four-bit and DeepSeek V4.1's caches in MLA"): "*fp4* sparse-v41*",
+    ("further", "Masks and biases"): "mask-*",
     ("further", "Heads of 512"): "wide-*",
     ("further", "An NVFP4 cache"): "nvfp4-*",
     ("further", "GQA"): "prefill1* decode-b512-l128 mixed-63+512",
-    ("further", "MLA"): "mla-b*-l[0-9]* mla-*ramp* sparse5* indexer-b*",
+    ("further", "MLA"): "mla-b*-l[0-9]* mla-b32-* sparse5* indexer-b*",
+    ("further", "Shared prefixes"): "prefix-*",
     ("further", "A decode step, and planning one"): "step-* plan-*",
     ("fp8", "Decode and speculation"): "decode-fp8* draft4-fp8*",
     ("fp8", "Prefill"): "prefill-fp8*",
@@ -67,22 +70,35 @@ _COSTS = [
     ("Pages of 1", "prefill-page1", "prefill-ragged", None),
     ("", "mla-b128-l4096-h16-q1-page1", "mla-b128-h16", 1.03),
     ("", "mla-b128-l4096-h128-q1-page1", "mla-b128-h128", 1.03),
+    ("An NVFP4 cache", "nvfp4-decode", "decode-fp8cache", 0.75),
+    ("The fused op's MXFP4 cache", "mla-mxfp4-b128-h16", "mla-fused-b128-h16", 0.8),
     ("Sparse MLA with 16 heads", "sparse576-b128-h16-q1", "sparse-b128-h64-q1", 0.75),
 ]
 
+# The other tables of the report with vLLM's kernels, and their families.
+_SECTIONS = {
+    "linear": ("deltanet",),
+    "writers": ("cache", "paged", "quantize"),
+}
+
+_DELTA_RULE = "gdn-*decode* gdn-*prefill* kda-*"  # the rows of its mean
+
 _PLOTTED = """
-    fused-128x128 fused-4096x128 fused-4096x128-fp8q
     decode-fp8 draft4-fp8-64/8 prefill-fp8 prefill-fp8-chunk mixed-fp8-128+2048 mla-fp8-b128-h16
     mla-fp8-b128-h128 indexer-decode-b64 indexer-prefill-4096x4096 decode-b8-l1024 decode-b64-l4096
     prefill-ragged prefill-chunk mixed-128+2048 mla-b1-h16 mla-b128-h16 mla-b128-h128
-    sparse-b128-h128-q2 sparse-b8-h64-q1 sparse-prefill-h128 rmsnorm-8192x7168 rope-1 sample-b64
-    topk-64x131072-k2048
+    sparse-b128-h128-q2 sparse-b8-h64-q1 sparse-prefill-h128
+    mask-dense gdn-decode-256 gdn-prefill-8x2048 kda-prefill-8x2048
 """.split()  # noqa: SIM905
+
+
+def _matches(name: str, patterns: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns.split())
 
 
 def group_of(name: str) -> tuple[str, str]:
     for group, patterns in _GROUPS.items():
-        if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
+        if _matches(name, patterns):
             return group
     raise ValueError(f"row {name} is in no group of the page")
 
@@ -94,15 +110,7 @@ def names_in(table: str) -> list[str]:
 
 
 def _served_rows(report: Report) -> Rows:
-    """By name, and in the benchmark's order. A report may have a row under its alias."""
-    saved = {row["name"]: row for row in report["rows"]}
-    return {
-        row.name: saved[name] | {"name": row.name}
-        for family in _FAMILIES
-        for row in rows_of(family)
-        for name in (row.alias, row.name)
-        if name in saved
-    }
+    return {row["name"]: row for row in report["rows"] if row["family"] in _FAMILIES}
 
 
 def _table(heading: str, lines: Iterable[Sequence[object]]) -> str:
@@ -146,11 +154,6 @@ def _times(row: Row) -> list[str]:
     return [_time(row["time_us"]), *peer, _time(row["floor_us"])]
 
 
-def _target(row: Row) -> str:
-    target = row["h100_target_us"]
-    return _bold(f"{target:g}", row["time_us"] > 1.03 * target) if target else ""
-
-
 def _errors(row: Row) -> list[str]:
     """Ours, and that of the most accurate peer."""
     finite = [error for error in row["peer_errors"].values() if error is not None]
@@ -161,18 +164,19 @@ def _errors(row: Row) -> list[str]:
 
 def _grouped(table: str, rows: Rows) -> str:
     lines: list[Sequence[str]] = []
-    has_work = all("work" in row for row in rows.values())
+    has_errors = table in ("fp8", "accuracy")
     for group in (group for group in _GROUPS if group[0] == table):
         members = [row for name, row in rows.items() if group_of(name) == group]
         lines += [[f"*{group[1]}*"]] if members and group[1] else []
         for row in members:
-            last = _errors(row) if table in ("fp8", "accuracy") else [_target(row)]
-            work = [row["work"]] if has_work else []
-            lines.append([row["name"], *work, *_times(row), *last])
-    if not lines:
-        return "The report has none of these rows."
-    end = ">Our error|>Peer's error" if table in ("fp8", "accuracy") else ">Target"
-    return _table(f"Row{'|Work' * has_work}|>aiter_like|Best peer|>Over peer|>Floor|{end}", lines)
+            lines.append(
+                [row["name"], row["work"], *_times(row), *(_errors(row) if has_errors else ())]
+            )
+    return _table(f"Row|Work|{_TIMES}" + "|>Our error|>Peer's error" * has_errors, lines)
+
+
+def _plain(rows: Iterable[Row]) -> str:
+    return _table(f"Row|{_TIMES}", ([row["name"], *_times(row)] for row in rows))
 
 
 def _summary(groups: dict[str, tuple[list[Row], int]]) -> str:
@@ -197,55 +201,52 @@ def _costs(rows: Rows) -> str:
 
 
 def _variants(rows: Rows) -> str:
-    names = "no plan", "invariant", "packed", "no mask"
+    names = "no plan", "invariant", "packed", "no mask", "unshared"
     lines = [
         [name, _time(row["time_us"]), *(_time(us[n]) if n in us else "" for n in names)]
         for name, row in rows.items()
         if (us := row["variants_us"])
     ]
-    return _table("Row|>As above|>No plan|>`batch_invariant`|>Packed mask|>No mask", lines)
+    heading = "Row|>Time|>No plan|>`batch_invariant`|>Packed mask|>No mask|>No shared prefix"
+    return _table(heading, lines)
 
 
-def _host(rows: Iterable[Row]) -> str:
-    timed = [f"{row['name']} {row['host_us']:.1f}" for row in rows if row["host_us"]]
-    return f"An eager call costs the CPU, in µs: {', '.join(timed)}."
-
-
-def blocks(report: Report) -> dict[str, str]:
+def blocks(report: Report, older: Report) -> dict[str, str]:
+    """`report` has vLLM's kernels as peers, and `older` has FlashInfer."""
     rows = _served_rows(report)
     tables = {table: names_in(table) for table in ("fp8", "16-bit", "further", "accuracy")}
-    missing = [name for names in tables.values() for name in names if name not in rows]
+    summary = {
+        f"Attention, {table}": ([rows[n] for n in tables[table] if n in rows], len(tables[table]))
+        for table in ("fp8", "16-bit")
+    }
+    linear = [row.name for row in rows_of("deltanet") if _matches(row.name, _DELTA_RULE)]
+    summary["Linear attention"] = [r for r in report["rows"] if r["name"] in linear], len(linear)
     families: dict[str, list[Row]] = {}
-    for row in report["rows"]:
-        if row["family"] not in _FAMILIES:
-            families.setdefault(row["family"], []).append(row)
-    others = [row for row in report["rows"] if row["family"] not in (*_FAMILIES, "sweep")]
-    shown = [row for row in others if row["h100_target_us"] or row["peers_us"]]
-    timed = {table: [rows[n] for n in tables[table] if n in rows] for table in ("fp8", "16-bit")}
+    for row in older["rows"]:
+        families.setdefault(row["family"], []).append(row)
     return {
-        "run": f"The run: {title(report)}."
-        + (f" It lacks {len(missing)} of the benchmark's rows." if missing else ""),
-        "summary": _summary({table: (timed[table], len(tables[table])) for table in timed}),
+        "run": f"The run: {title(report)}.",
+        "summary": _summary(summary),
         **{table: _grouped(table, rows) for table in tables},
+        **{
+            section: _plain(row for row in report["rows"] if row["family"] in names)
+            for section, names in _SECTIONS.items()
+        },
         "costs": _costs(rows),
         "variants": _variants(rows),
-        "host": _host(rows.values()),
+        "other run": f"The run: {title(older)}.",
         "other summary": _summary({name: (each, len(each)) for name, each in families.items()}),
-        "other rows": _table(
-            "Row|>aiter_like|Best peer|>Over peer|>Floor|>Target",
-            ([row["name"], *_times(row), _target(row)] for row in shown),
-        ),
-        "other host": _host(others),
+        "other rows": _plain(row for row in older["rows"] if row["peers_us"]),
     }
 
 
-def load() -> Report:
-    return dict(json.loads((DOCS / "h100.json").read_bytes()))
+def load(peers: str) -> Report:
+    return dict(json.loads((DOCS / "reports" / f"{peers}.json").read_bytes()))
 
 
 def rendered_page() -> str:
     page = (DOCS / "benchmarks.md").read_text(encoding="utf-8")
-    for name, text in blocks(load()).items():
+    for name, text in blocks(load("vllm"), load("flashinfer")).items():
         start, end = f"<!-- {name} -->\n", "<!-- end -->"
         (block,) = re.findall(f"{start}.*?{end}", page, re.DOTALL)
         page = page.replace(block, f"{start}\n{text}\n\n{end}")
@@ -254,8 +255,8 @@ def rendered_page() -> str:
 
 def main() -> None:
     (DOCS / "benchmarks.md").write_text(rendered_page(), encoding="utf-8")
-    report = load()
-    rows = {row["name"]: row for row in report["rows"]} | _served_rows(report)
+    report = load("vllm")
+    rows = {row["name"]: row for row in report["rows"]}
     plotted = [rows[name] for name in _PLOTTED if name in rows and rows[name]["peers_us"]]
     draw(report | {"rows": plotted}, title(report), DOCS / "speed.png")
 
