@@ -78,8 +78,8 @@ struct CdnaPrefillPingPong {
       for (int step = 0; step < kKeySteps; ++step) {
         const int column = (2 * step + Mfma32x32::half() + zero()) * kKeyTerms;
         const bool exists = !Format::kIsNarrow || column < p.key_dim;
-        queries_[step] = load<kKeyTerms>(
-            reinterpret_cast<const Key*>(exists ? query : CopySource::kZeros) + column);
+        queries_[step] = load<kKeyTerms>(reinterpret_cast<const Key*>(query) + column * exists);
+        if (!exists) queries_[step] = {};
       }
       unmasked_ = Mask::common_range(p, item, first_row_, clamped_row(Mfma32x32::kSide - 1));
     }
