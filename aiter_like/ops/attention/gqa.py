@@ -38,10 +38,6 @@ class AttentionRope:
     k_offsets: Tensor | None = None
 
 
-class _Ragged:
-    """Stands in for the page table of keys that have none."""
-
-
 def _attention(
     q: Tensor, k_cache: Tensor | None, v_cache: Tensor | None, k: Tensor | None, v: Tensor | None,
     page_table: Tensor | None, kv_lens: Tensor | None, qo_indptr: Tensor | None,
@@ -67,7 +63,8 @@ _NATIVE: dict[str, dict[Variant, Callable[..., None]]] = {
     for op in ("paged_attention", "ragged_attention")
 }
 _FP4 = torch.float4_e2m1fn_x2
-_UNSCALED, _NO_ROPE = (None, 1.0), (None, 1.0, None, None)
+_NO_PAGES: Any = object()  # stands in for the page table of keys that have none
+_NO_ROPE = None, 1.0, None, None
 
 
 def _tensor_and_factor(op: str, name: str, scale: Tensor | float) -> tuple[Tensor | None, float]:
@@ -202,30 +199,34 @@ def paged_attention(
         may also have the cache's dtype, and then saturates.
     lse: where to write the log-sum-exp.
     """
-    is_ragged = isinstance(page_table, _Ragged)
+    # An eager call pays for each line here, so what the binding checks is left to it.
+    is_ragged = page_table is _NO_PAGES
+    op = "ragged_attention" if is_ragged else "paged_attention"
     if is_ragged:
-        op = "ragged_attention"
-        kv_heads = checked_shape(op, "k", k_cache, 3)[1]
+        checked_shape(op, "k", k_cache, 3)
         value_dim = checked_shape(op, "v", v_cache, 3)[2]
         checked_shape(op, "qo_indptr", qo_indptr, 1)
-        batch = checked_shape(op, "kv_indptr", kv_indptr, 1)[0] - 1
+        checked_shape(op, "kv_indptr", kv_indptr, 1)
     else:
-        op = "paged_attention"
-        kv_heads = checked_shape(op, "k_cache", k_cache, 4)[2]
+        is_read_here = plan is not None or cache_dtype is not None
+        if is_read_here or k_cache is None or page_table is None or kv_lens is None:
+            checked_shape(op, "k_cache", k_cache, 4)
+            checked_shape(op, "kv_lens", kv_lens, 1)
+            if page_table is None:
+                checked_shape(op, "page_table", page_table, 2)
         value_dim = checked_shape(op, "v_cache", v_cache, 4)[3]
-        (batch,) = checked_shape(op, "kv_lens", kv_lens, 1)
-        if page_table is None:
-            checked_shape(op, "page_table", page_table, 2)
     if cache_dtype is not None:
         k_cache, v_cache = _viewed(op, k_cache, cache_dtype), _viewed(op, v_cache, cache_dtype)
     if k_group_scale is not None and v_cache.dtype == _FP4:
         value_dim *= 2
     tokens, heads, head_dim = checked_shape(op, "q", q, 3)
     variant = checked_variant(op, q.dtype, head_dim, value_dim, out)
-    if causal is None or (isinstance(mask, Tensor) and mask.ndim == 1):
+    if causal is None or (mask is not None and getattr(mask, "ndim", None) == 1):
         causal = mask is None
     schedule = None
     if plan is not None:
+        batch = kv_indptr.shape[0] - 1 if is_ragged and kv_indptr is not None else kv_lens.shape[0]
+        kv_heads = k_cache.shape[-2]
         is_causal, has_ranges = range_settings(causal, bidirectional_ranges)
         schedule = schedule_of(
             op, plan, head_dim, batch, tokens, heads, batch_invariant, is_causal, q.dtype, kv_heads,
@@ -237,22 +238,29 @@ def paged_attention(
         out = q.new_empty(*shape, dtype=variant[0]) if q.itemsize == 1 else q.new_empty(*shape)
     if lse is None and return_lse:
         lse = q.new_empty(tokens, heads, dtype=torch.float32)
+    q_factor = k_factor = v_factor = out_factor = 1.0
+    if q_scale is not None:
+        q_scale, q_factor = _tensor_and_factor(op, "q_scale", q_scale)
+    if k_scale is not None:
+        k_scale, k_factor = _tensor_and_factor(op, "k_scale", k_scale)
+    if v_scale is not None:
+        v_scale, v_factor = _tensor_and_factor(op, "v_scale", v_scale)
+    if out_scale is not None:
+        out_scale, out_factor = _tensor_and_factor(op, "out_scale", out_scale)
+    is_flag = causal is True or causal is False or not isinstance(causal, Tensor)
+    blocks = (1, 1) if block_indices is None else _block_sizes(op, block_size)
+    keys = (
+        (None, None, k_cache, v_cache, None, None) if is_ragged
+        else (k_cache, v_cache, None, None, page_table, kv_lens)
+    )  # fmt: skip
     _NATIVE[op][variant](
-        q,
-        *((None, None, k_cache, v_cache, None, None) if is_ragged
-          else (k_cache, v_cache, None, None, page_table, kv_lens)),
-        qo_indptr, kv_indptr, int(head_dim) ** -0.5 if sm_scale is None else sm_scale,
-        *((False, causal) if isinstance(causal, Tensor) else (causal, None)), window_left,
-        window_right, chunk_size, bidirectional_ranges, tree_mask, mask, padded_mask, block_indices,
-        *((1, 1) if block_indices is None else _block_sizes(op, block_size)),
+        q, *keys, qo_indptr, kv_indptr, int(head_dim) ** -0.5 if sm_scale is None else sm_scale,
+        is_flag and causal, None if is_flag else causal, window_left, window_right, chunk_size,
+        bidirectional_ranges, tree_mask, mask, padded_mask, block_indices, *blocks,
         0.0 if logits_soft_cap is None else logits_soft_cap, alibi_slopes, symmetric_alibi, bias,
-        *(_NO_ROPE if rope is None else _rope_fields(op, rope)),
-        *(_UNSCALED if q_scale is None else _tensor_and_factor(op, "q_scale", q_scale)),
-        *(_UNSCALED if k_scale is None else _tensor_and_factor(op, "k_scale", k_scale)),
-        *(_UNSCALED if v_scale is None else _tensor_and_factor(op, "v_scale", v_scale)),
-        k_group_scale, v_group_scale,
-        *(_UNSCALED if out_scale is None else _tensor_and_factor(op, "out_scale", out_scale)),
-        sinks, max_query_len or 0, batch_invariant, schedule, out, lse,
+        *(_NO_ROPE if rope is None else _rope_fields(op, rope)), q_scale, q_factor, k_scale,
+        k_factor, v_scale, v_factor, k_group_scale, v_group_scale, out_scale, out_factor, sinks,
+        max_query_len or 0, batch_invariant, schedule, out, lse,
     )  # fmt: skip
     return (out, lse) if return_lse else out
 
@@ -278,7 +286,6 @@ def ragged_attention(
     qo_indptr, kv_indptr: [batch + 1], marking each request's query tokens and its keys.
     plan: made with `kv_indptr.diff()` as its `kv_lens`.
     """
-    no_pages: Any = _Ragged()
     return paged_attention(
-        q, k, v, no_pages, no_pages, qo_indptr=qo_indptr, kv_indptr=kv_indptr, **options
+        q, k, v, _NO_PAGES, _NO_PAGES, qo_indptr=qo_indptr, kv_indptr=kv_indptr, **options
     )

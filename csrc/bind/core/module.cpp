@@ -126,6 +126,10 @@ class Reader {
   void read_scalar(py::handle object, const char* name, const char* expected, T& out) const {
     if constexpr (std::is_same_v<T, double>) {
       if (PyFloat_CheckExact(object.ptr())) return void(out = PyFloat_AS_DOUBLE(object.ptr()));
+    } else if constexpr (std::is_same_v<T, int64_t>) {
+      int overflow = !PyLong_CheckExact(object.ptr());
+      if (!overflow) out = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
+      if (!overflow) return;
     } else if constexpr (std::is_same_v<T, bool>) {
       if (PyBool_Check(object.ptr())) return void(out = object.ptr() == Py_True);
     }
