@@ -148,7 +148,15 @@ def test_the_distributions_are_small_and_whole(distributions):
     assert any(name.endswith("licenses/LICENSE") for name in names)
 
 
-def test_the_demo_runs_from_the_wheel_and_from_a_git_url(user, site, distributions):
+# As vLLM finds and loads its plug-ins, which must not cost it the import of the package.
+FIND_PLUGIN = """
+import importlib.metadata, sys
+(entry,) = importlib.metadata.entry_points(group="vllm.general_plugins", name="aiter_like")
+print(entry.load().__wrapped__.__code__.co_filename, "aiter_like" in sys.modules)
+"""
+
+
+def test_the_wheel_and_a_git_url_give_the_demo_and_the_plugin(user, site, distributions):
     shutil.unpack_archive(distributions[0], user.folder / "unpacked")
     (clone,) = (user.folder / "unpacked").iterdir()
     git = "git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@example.com"
@@ -162,6 +170,8 @@ def test_the_demo_runs_from_the_wheel_and_from_a_git_url(user, site, distributio
         out, notice = finish(user.start(installed / "bin" / "aiter-like", "demo", PYTHONPATH=path))
         assert "gfx942, simulated on the CPU" in out
         assert ("compiling cache" in notice) == (installed == site)
+        found, _ = finish(user.start("-c", FIND_PLUGIN, PYTHONPATH=path))
+        assert found == f"{installed / 'aiter_like_vllm.py'} False"
     assert list(user.home.iterdir()) == []
 
 
