@@ -87,7 +87,8 @@ def _attention_loops(speedup: int) -> Iterator[Loop]:
         loads, defines = -(-keys * dim // 4096) * 2, DEFINES[torch.bfloat16, dim]
         mfmas = keys * (dim + VALUE_DIMS[dim]) // 256 // speedup
         work = {"v_mfma": mfmas, "v_exp": keys // 2, "ds_write": loads}
-        kernel = "CdnaPrefillPingPong<(?!.*fp8)"
+        # The kernel for masks has kInvariant, which gives its features an eighth digit.
+        kernel = r"CdnaPrefillPingPong<(?!.*fp8)(?!.*\d{8}u)"
         yield Loop(title, "attention", kernel, 8, loads, 0, work, defines=defines)
     kernel = portable + "4,"
     work, defines = products(256, 8) | {"ds_bpermute": 5}, DEFINES[torch.bfloat16, 256]
