@@ -7,7 +7,8 @@ namespace aiter_like {
 
 template <class X, bool kPerChannel>
 struct DeltaKernels {
-  using Save = SaveChunks<X, kPerChannel, kPerChannel ? 2 : 5>;
+  static constexpr int kHeadGateBlocks = AL_ARCH < 90 ? 4 : 5;  // 5 spills on sm80
+  using Save = SaveChunks<X, kPerChannel, kPerChannel ? 2 : kHeadGateBlocks>;
 #if AL_HOPPER_KERNELS
   using Scan = ScanChunks<X, kPerChannel, WarpgroupProducts<X>, 3, 1>;
   using Fused = FusedChunks<X, kPerChannel>;

@@ -160,7 +160,8 @@ struct WriteParts {
 template <template <class> class Source, int kThreads, int kHeads, int kResidentBlocks,
           int kPairedRounds = 0, class Params>
 void launch_parts(const Params& p, const Stream& stream) {
-  constexpr int kThreadsPerUnit = 1024, kLightBlocks = kThreadsPerUnit / kThreads;
+  constexpr int kThreadsPerUnit = AL_ARCH / 10 == 10 ? 768 : 1024;  // RoPE would spill on sm100
+  constexpr int kLightBlocks = kThreadsPerUnit / kThreads;
   const int rounds = ceil_div(p.tokens * p.token_items, stream.compute_units * kThreadsPerUnit);
   with_16bit_type(p.dtype, [&]<class X>(X) {
     if (!p.is_aligned) return WriteParts<X, false, Source<X>, kThreads, 1, 1>::launch(p, stream);
