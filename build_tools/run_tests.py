@@ -53,8 +53,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./run test", description=__doc__, allow_abbrev=False)
     parser.add_argument("--full", action="store_true")
     parser.add_argument("--only", default="", metavar="TEXT", help="passes with this in their name")
+    parser.add_argument("--skip", metavar="TEXT", help="leave out passes with this in their name")
     options, for_pytest = parser.parse_known_args()
     chosen = [each for each in passes(options.full) if options.only in each[0]]
+    chosen = [each for each in chosen if not options.skip or options.skip not in each[0]]
     cores = min(len(os.sched_getaffinity(0)), MAX_WORKERS)
 
     def run(name: str, environment: dict[str, str], markers: str, *, alone: bool) -> int:
