@@ -76,7 +76,7 @@ def schedule_of(op: str, plan: AttentionPlan, *settings: object, name: str = "pl
 
 
 def mla_plan(
-    op: str, plan: AttentionPlan, has_indptr: bool = True, **settings: object
+    op: str, plan: AttentionPlan, has_indptr: bool, **settings: object
 ) -> tuple[Tensor, int | None]:
     """The same for MLA, which only some settings concern, and the plan's `max_query_len`."""
     own: dict[str, Any] = dict(zip(_SETTINGS, getattr(plan, "_settings", ()), strict=False))
