@@ -7,8 +7,10 @@ import torch
 
 from aiter_like.compat.flashinfer import comm as ours
 from aiter_like.testing import relative_error
+from aiter_like.testing.moe.bench import FLASHINFER_MODULE
 from aiter_like.testing.moe.cases import Case, RanksOnStreams
 
+pytest.importorskip(FLASHINFER_MODULE)
 theirs = pytest.importorskip("flashinfer.comm")
 pytestmark = pytest.mark.gpu
 

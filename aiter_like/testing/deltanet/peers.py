@@ -1,10 +1,9 @@
-"""vLLM's kernels for the gated delta rule. Each takes the arguments of our op.
+"""vLLM's and FlashInfer's kernels for the gated delta rule. Each takes the arguments of our op.
 
-A prefill peer is spared what vLLM launches around it: it gets dense inputs and dense states, and
-the Triton one also normalised queries and keys, and activated gates.
+A prefill peer is spared what vLLM launches around it. It gets dense inputs and dense states and,
+except for FlashKDA, normalised queries and keys and activated gates.
 """
 
-from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -48,16 +47,53 @@ def _triton_kda_decode(a: Arguments) -> Work:
     return lambda: decode(*inputs, state, a["state_indices"])[0][0]
 
 
-def _triton_prefill(a: Arguments) -> Work:
+def _prepared(a: Arguments) -> list[Tensor]:
     q, k = (reference.l2_normalize(a[name].float()).to(a["v"].dtype) for name in "qk")
     g = reference.gate(a["g"], a["a_log"], a["dt_bias"], None).float()
-    inputs = (x.contiguous()[None] for x in (q, k, a["v"], g, a["beta"].float().sigmoid()))
-    prefill = partial(
-        import_module(f"{_FLA}.chunk").chunk_gated_delta_rule, *inputs,
-        initial_state=a["state"][a["state_indices"]], output_final_state=True,
-        cu_seqlens=a["qo_indptr"],
-    )  # fmt: skip
+    return [x.contiguous() for x in (q, k, a["v"], g, a["beta"].float().sigmoid())]
+
+
+def _dense_states(a: Arguments) -> Arguments:
+    states = a["state"][a["state_indices"]]
+    return {"initial_state": states, "output_final_state": True, "cu_seqlens": a["qo_indptr"]}
+
+
+def _triton_prefill(a: Arguments) -> Work:
+    rule = import_module(f"{_FLA}.chunk").chunk_gated_delta_rule
+    prefill = partial(rule, *(x[None] for x in _prepared(a)), **_dense_states(a))
     return lambda: prefill()[0][0]
+
+
+def _flashinfer_prefill(a: Arguments) -> dict[str, Work]:
+    q, k, v, g, beta = _prepared(a)
+    rule = import_module("flashinfer.gdn_prefill").chunk_gated_delta_rule
+    prefill = partial(rule, q, k, v, g.exp(), beta, backend="flashinfer", **_dense_states(a))
+
+    def run(use_cp: bool) -> Tensor:
+        out: Tensor = prefill(use_cp=use_cp)[0]
+        return out
+
+    return {f"use_cp={use_cp}": partial(run, use_cp) for use_cp in (False, True)}
+
+
+def _flashinfer_decode(a: Arguments) -> Work:
+    q, k, v, g, beta = (a[name].contiguous()[:, None] for name in ("q", "k", "v", "g", "beta"))
+    decode = partial(
+        import_module("flashinfer.gdn_decode").gated_delta_rule_decode_pretranspose,
+        q, k, v, None, a["a_log"], g, a["dt_bias"], beta, output=torch.empty_like(v),
+        initial_state=a["state"].clone(), initial_state_indices=a["state_indices"],
+    )  # fmt: skip
+    return lambda: decode()[0][:, 0]
+
+
+def _flashinfer_kda_decode(a: Arguments) -> Work:
+    inputs = (a[name].contiguous()[:, None] for name in ("q", "k", "v", "g", "beta"))
+    decode = partial(
+        import_module("flashinfer.kda").recurrent_kda, *inputs, a["a_log"], a["dt_bias"].flatten(),
+        initial_state=a["state"].clone(), ssm_state_indices=a["state_indices"],
+        use_gate_in_kernel=True, lower_bound=a["lower_bound"], beta_is_logit=True,
+    )  # fmt: skip
+    return lambda: decode()[0][:, 0]
 
 
 def _flash_kda(a: Arguments) -> Work:
@@ -74,13 +110,16 @@ def _flash_kda(a: Arguments) -> Work:
 
 
 def peers_for(a: Arguments) -> tuple[Peer, ...]:
-    """Empty unless the installed vLLM has the kernel, and it can run here."""
-    choices: dict[tuple[bool, bool], Callable[[Arguments], Work]] = {
-        (False, False): _triton_decode,
-        (True, False): _triton_kda_decode,
-        (False, True): _triton_prefill,
-        (True, True): _flash_kda,
-    }
-    prepare = choices[a["g"].dim() == 3, "qo_indptr" in a]
-    name, path = ("FlashKDA", _FLASH_KDA) if prepare is _flash_kda else ("FLA", "triton_utils")
-    return tuple(peer(name, prepare, a)) if _in_vllm(path) else ()
+    """Those that can run here. FlashInfer's KDA prefill needs Blackwell, and is left out."""
+    is_kda, is_prefill = a["g"].dim() == 3, "qo_indptr" in a
+    if is_kda and is_prefill:
+        return tuple(peer("FlashKDA", _flash_kda, a)) if _in_vllm(_FLASH_KDA) else ()
+    triton, flashinfer = {
+        (False, False): (_triton_decode, _flashinfer_decode),
+        (True, False): (_triton_kda_decode, _flashinfer_kda_decode),
+        (False, True): (_triton_prefill, _flashinfer_prefill),
+    }[is_kda, is_prefill]
+    peers = peer("FLA", triton, a) if _in_vllm("triton_utils") else []
+    if torch.version.cuda and torch.cuda.get_device_capability() >= (9, 0):
+        peers.append(Peer("flashinfer", "flashinfer", partial(flashinfer, a)))
+    return tuple(peers)

@@ -5,6 +5,7 @@ A row times all ranks together, so its bytes are the sum of theirs, and none cro
 
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 
@@ -14,6 +15,7 @@ from aiter_like.ops.moe.endpoint import PeerEndpoint
 from aiter_like.testing.moe.cases import Case, RanksOnStreams
 
 RANKS, HIDDEN, TOP_K, EXPERTS = 8, 7168, 8, 256
+FLASHINFER_MODULE = "flashinfer.comm.trtllm_moe_alltoall"  # 0.6 has it, and 0.7 has not
 
 
 def _repeatable(ranks: RanksOnStreams, step: Callable[[int], object]) -> Work:
@@ -69,12 +71,14 @@ def all_to_all(kind: str, tokens: int) -> Workload:
     work, bytes_read, bytes_written = kinds[kind]
     # All of FlashInfer's combine blocks wait, one for each token, so they must all fit on the GPU.
     fits = kind == "dispatch" or own <= torch.cuda.get_device_properties().multi_processor_count
+    has_peer = fits and find_spec("flashinfer") and find_spec(FLASHINFER_MODULE)
+    peer = Peer("flashinfer", "flashinfer", partial(_flashinfer, case, work))
     return Workload(
         run=work(RanksOnStreams(case, timeout=2)),
         check=lambda: RanksOnStreams(case, timeout=2).run_and_check(kind != "copy-combine"),
         bytes_read=bytes_read,
         bytes_written=bytes_written,
-        peers=(Peer("flashinfer", "flashinfer", partial(_flashinfer, case, work)),) if fits else (),
+        peers=(peer,) if has_peer else (),
     )
 
 
