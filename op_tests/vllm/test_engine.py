@@ -9,6 +9,8 @@ from vllm.model_executor.models import deepseek_v2
 from aiter_like.integrations.vllm.mla import MlaMetadataBuilder
 
 BF16_ERROR, FP8_ERROR = 0.06, 0.3
+# A median error is near the cache format's relative error, 2.6% or 9.5%. These allow twice that.
+E4M3_MEDIAN, NVFP4_MEDIAN = 0.052, 0.19
 # vLLM's default mode cuts the model into pieces. On a CPU, Inductor would take minutes over them.
 COMPILED = {"enforce_eager": False, "compilation_config": {"mode": 3, "backend": "eager"}}
 
@@ -55,6 +57,37 @@ def test_fp8_queries_in_a_compiled_model(calls):
         "plan_gqa_attention",
         "paged_attention",
     }
+
+
+def test_nvfp4_cache_in_a_compiled_model(calls):
+    """With the keys' and values' scales swapped, the median is 0.36."""
+    with engine(transformers.Qwen3Config(**GQA), kv_cache_dtype="nvfp4", **COMPILED) as models:
+        calls.clear()
+        error, cached = compare(*models, quantile=0.5)
+    assert error < NVFP4_MEDIAN
+    assert cached[-2:] == [64, 32]
+    assert calls["fused_qk_norm_rope_and_cache"] == calls["quantize_and_cache_kv"] > 0
+
+
+def test_a_scale_for_each_token_through_transformers_own_layers(calls):
+    """With the keys' and values' scales swapped, the median is 0.15."""
+    with engine(transformers.LlamaConfig(**GQA), kv_cache_dtype="fp8_per_token_head") as models:
+        calls.clear()
+        error, cached = compare(*models, quantile=0.5)
+    assert error < E4M3_MEDIAN
+    assert cached[-2:] == [64, 32]
+    assert calls["paged_attention"] == calls["quantize_and_cache_kv"] > 0
+
+
+def test_nvfp4_beside_windows_in_fp8(calls):
+    """One layer of the two has NVFP4. With its scales swapped, the median is 0.12."""
+    config = transformers.Gemma2Config(**GQA, sliding_window=24, query_pre_attn_scalar=32)
+    with engine(config, kv_cache_dtype="nvfp4_swa_fp8") as models:
+        calls.clear()
+        error, cached = compare(*models, quantile=0.5)
+    assert error < NVFP4_MEDIAN / 2
+    assert cached[-2] == 64
+    assert calls["paged_attention"] == 2 * calls["quantize_and_cache_kv"] > 0
 
 
 def test_windows_and_soft_caps():
@@ -111,12 +144,14 @@ def _quantize_queries(q, group_size, **_):
 
 
 @pytest.mark.parametrize(
-    ("cache", "score_mib", "allowed"), [("auto", 0, 0.02), ("fp8_ds_mla", 512, 0.04)]
+    ("cache", "score_mib", "allowed"),
+    [("auto", 0, 0.02), ("fp8_ds_mla", 512, 0.04), ("nvfp4_ds_mla", 512, NVFP4_MEDIAN)],
 )
 def test_sparse_mla(calls, monkeypatch, cache, score_mib, allowed):
     """Scores in fp8 now and then swap a key for the next best, so this compares median errors.
 
-    Against a reference that keeps 30 keys and not 32, the median is 0.09.
+    Against a reference that keeps 30 keys and not 32, the median is 0.09. With NVFP4's scales read
+    in the wrong order, it is 0.34.
     """
     monkeypatch.setenv("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", str(score_mib))  # 0: a token at a time
     monkeypatch.setattr(deepseek_v2, "per_token_group_quant_fp8", _quantize_queries)

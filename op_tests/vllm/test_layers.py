@@ -8,10 +8,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
 from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.kv_cache_interface import AttentionSpec, get_kv_quant_mode
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from aiter_like.integrations.vllm import sampling
-from aiter_like.integrations.vllm.gqa import GqaImpl, GqaMetadataBuilder
+from aiter_like.integrations.vllm.gqa import GqaBackend, GqaImpl, GqaMetadataBuilder
 from aiter_like.jit import faults
 
 HEADS, KV_HEADS, D, PAGE = 4, 2, 64, 16
@@ -97,6 +98,66 @@ def test_fp8_caches_with_a_scale_for_each_head(name, dtype):
     assert_near(attend(impl, q, cache, metadata_of(batch), layer), expected_of(q, real, batch))
 
 
+def scaled_cache_of(name, pages, head_size=D, value_size=D, is_hnd=True):
+    """Bytes that read as NaN, in the shape that vLLM gives the layer."""
+    spec = GqaBackend.customize_spec(
+        AttentionSpec(
+            block_size=PAGE, num_kv_heads=KV_HEADS, head_size=head_size, head_size_v=value_size,
+            dtype=torch.uint8, kv_quant_mode=get_kv_quant_mode(name),
+        )
+    )  # fmt: skip
+    shape = pages, spec.num_heads, PAGE, spec.state_content_size_bytes
+    order = (0, 1, 2, 3) if is_hnd else (0, 2, 1, 3)
+    return torch.empty_permuted(shape, order, dtype=torch.uint8).fill_(255)
+
+
+def read_back(name, cache, layer, widths=(D, D)):
+    """Keys and values as [tokens, kv_heads, width], decoded from the bytes with torch alone."""
+    if name == "nvfp4":
+        sizes = [KV_HEADS * PAGE * width // n for width in widths for n in (2, 16)]
+        fields = [x.view(len(x), KV_HEADS, PAGE, -1) for x in cache.flatten(1).split(sizes, 1)]
+        numbers = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]) * torch.tensor([[1], [-1]])
+        sides = [
+            numbers.flatten()[torch.stack((codes & 15, codes >> 4), -1).flatten(-2).long()]
+            * scales.view(FP8).float().repeat_interleave(16, -1)
+            * scale.view(-1, 1, 1)
+            for codes, scales, scale in (
+                (*fields[:2], layer._k_scale),
+                (*fields[2:], layer._v_scale),
+            )
+        ]
+    else:
+        k, k_scales, v, v_scales = cache.split([widths[0], 4, widths[1], 4], -1)
+        sides = [
+            codes.view(FP8).float() * scales.view(torch.float32)
+            for codes, scales in ((k, k_scales), (v, v_scales))
+        ]
+    return [side.transpose(1, 2).flatten(0, 1) for side in sides]
+
+
+def assert_rounded(name, found, exact):
+    """On normal numbers, NVFP4's relative error is 9.5% and e4m3's is 2.6%."""
+    assert (found - exact).norm() < (0.11 if name == "nvfp4" else 0.03) * exact.float().norm()
+
+
+@pytest.mark.parametrize("is_hnd", [True, False])
+@pytest.mark.parametrize(("name", "widths"), [("nvfp4", (D, D)), ("fp8_per_token_head", (D, 32))])
+def test_caches_with_scales_of_their_own(name, widths, is_hnd):
+    impl = GqaImpl(HEADS, D, D**-0.5, KV_HEADS, kv_cache_dtype=name)
+    layer = SimpleNamespace(_k_scale=torch.tensor([0.5, 2.0]), _v_scale=torch.tensor([4.0, 0.25]))
+    batch = batch_of([20], [20], 20)
+    for pages in (4, 5):  # vLLM may give a layer another cache
+        q, k, v = randn(20, HEADS, D), *(randn(20, KV_HEADS, width) for width in widths)
+        cache = scaled_cache_of(name, pages, *widths, is_hnd)
+        impl.do_kv_cache_update(layer, k, v, cache, torch.arange(20))
+        stored = [side[:20] for side in read_back(name, cache, layer, widths)]
+        assert_rounded(name, torch.cat(stored, -1), torch.cat((k, v), -1))
+        out = impl.forward(layer, q, k, v, cache, metadata_of(batch), randn(20, HEADS, widths[1]))
+        heads_first = (x.float().transpose(0, 1) for x in (q, *stored))
+        expected = scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
+        assert_near(out, expected.transpose(0, 1))
+
+
 def test_values_narrower_than_keys():
     impl, layer = (
         GqaImpl(HEADS, D, D**-0.5, KV_HEADS),
@@ -146,8 +207,10 @@ def test_a_fault_in_a_replay_stops_the_next_step():
 
 
 @pytest.mark.parametrize("hook", ["rope", "norm and rope", "norm and mrope"])
-def test_the_hooks_of_vllms_fusion_passes(hook):
-    impl = GqaImpl(HEADS, D, D**-0.5, KV_HEADS)
+@pytest.mark.parametrize("name", ["auto", "nvfp4", "fp8_per_token_head"])
+def test_the_hooks_of_vllms_fusion_passes(hook, name):
+    impl = GqaImpl(HEADS, D, D**-0.5, KV_HEADS, kv_cache_dtype=name)
+    assert impl.fused_v_norm_kvcache_supported() == (name == "auto")
     layer = SimpleNamespace(_k_scale=torch.tensor(1.0), _v_scale=torch.tensor(1.0))
     rope = MRotaryEmbedding(D, D, 64, 1e4, True, torch.bfloat16, [12, 10, 10], True)
     qkv, weights = randn(5, (HEADS + 2 * KV_HEADS) * D), (1 + 0.2 * randn(2, D)).unbind()
@@ -161,7 +224,8 @@ def test_the_hooks_of_vllms_fusion_passes(hook):
     q, k = rope.forward_native(positions, q, k)
 
     q_out, k_out = randn(5, HEADS, D), randn(5, KV_HEADS, D)
-    cache, slots = randn(1, KV_HEADS, PAGE, 2 * D), torch.arange(5)
+    cache = randn(1, KV_HEADS, PAGE, 2 * D) if name == "auto" else scaled_cache_of(name, 1)
+    slots = torch.arange(5)
     norms_and_rope = positions, *weights, 1e-6, table, True
     if hook == "rope":
         impl.do_rope_and_kv_cache_update(
@@ -174,7 +238,11 @@ def test_the_hooks_of_vllms_fusion_passes(hook):
             layer, qkv, q_out, *norms_and_rope, (12, 10, 10), True, D, cache, slots
         )
     assert_near(q_out, q)
-    assert_near(cache[0, :, :5].transpose(0, 1), torch.cat((k, v), -1))
+    if name == "auto":
+        assert_near(cache[0, :, :5].transpose(0, 1), torch.cat((k, v), -1))
+    else:
+        stored = torch.cat(read_back(name, cache, layer), -1)[:5]
+        assert_rounded(name, stored, torch.cat((k, v), -1))
 
 
 @pytest.mark.parametrize(

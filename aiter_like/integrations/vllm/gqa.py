@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey, kFp8StaticTensorSym
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
@@ -21,9 +21,10 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
     MultipleOf,
 )
+from vllm.v1.kv_cache_interface import AttentionSpec
 
 import aiter_like
-from aiter_like.integrations.vllm import NAME
+from aiter_like.integrations.vllm import NAME, scaled_cache
 from aiter_like.integrations.vllm.step import CACHE_DTYPES, OncePerStep, load_modules, raise_faults
 
 
@@ -86,16 +87,19 @@ class GqaImpl(AttentionImpl):
         self.attn_type, self.kv_cache_dtype = attn_type, kv_cache_dtype
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
-        self.is_fp8 = self.has_cache and kv_cache_dtype.startswith("fp8")
+        self.scaled_layout = scaled_cache.LAYOUTS.get(kv_cache_dtype) if self.has_cache else None
+        self._kv_view_cache: tuple[Tensor, scaled_cache.Views] | None = None  # vLLM clears this
+        self.is_fp8 = self.has_cache and kv_cache_dtype in ("fp8", "fp8_e4m3", "fp8_e5m2")
         self.cache_dtype = kv_cache_dtype if self.is_fp8 else "auto"  # as our writers spell it
         self.is_e4m3 = self.cache_dtype in ("fp8", "fp8_e4m3")
         self.supports_quant_query_input = self.is_e4m3 and current_platform.supports_fp8()
         self.batch_invariant = envs.VLLM_BATCH_INVARIANT
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        families = ("paged", "rope", "quantize") if self.scaled_layout else ("paged", "rope")
         # fp8 queries are planned in the bf16 module.
         for dtype in {act_dtype, torch.bfloat16 if self.is_e4m3 else act_dtype}:
-            load_modules("paged", "rope", attention=(dtype, self.head_size, self.head_size))
+            load_modules(*families, attention=(dtype, self.head_size, self.head_size))
 
     def fused_output_quant_supported(self, quant_key: QuantKey) -> bool:
         return self.is_e4m3 and quant_key == kFp8StaticTensorSym
@@ -108,11 +112,28 @@ class GqaImpl(AttentionImpl):
         keys, values = kv_cache.transpose(1, 2).tensor_split([self.head_size], -1)
         return keys, values
 
+    def scaled_views(self, kv_cache: Tensor) -> scaled_cache.Views:
+        """They are kept, since making them takes longer than a launch."""
+        assert self.scaled_layout
+        if self._kv_view_cache is None or self._kv_view_cache[0] is not kv_cache:
+            shape = self.num_kv_heads, self.head_size
+            self._kv_view_cache = kv_cache, scaled_cache.split(kv_cache, self.scaled_layout, *shape)
+        return self._kv_view_cache[1]
+
+    def layer_scales(self, layer: AttentionLayer) -> dict[str, Tensor]:
+        if self.is_fp8 or self.scaled_layout == "nvfp4":
+            return {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
+        return {}
+
     def do_kv_cache_update(
         self, layer: AttentionLayer, key: Tensor, value: Tensor, kv_cache: Tensor,
         slot_mapping: Tensor,
     ) -> None:  # fmt: skip
-        if self.has_cache:
+        if self.scaled_layout:
+            aiter_like.quantize_and_cache_kv(
+                key, value, *self.scaled_views(kv_cache), slot_mapping, **self.layer_scales(layer)
+            )
+        elif self.has_cache:
             aiter_like.reshape_and_cache_flash(
                 key, value, *self.keys_and_values(kv_cache), slot_mapping,
                 self.cache_dtype, layer._k_scale, layer._v_scale,
@@ -122,21 +143,30 @@ class GqaImpl(AttentionImpl):
         self, layer: AttentionLayer, qkv: Sequence[Tensor], positions: Tensor,
         cos_sin_cache: Tensor, kv_cache: Tensor, slot_mapping: Tensor | None, **options: Any,
     ) -> Tensor:  # fmt: skip
-        """QK-norm, RoPE and the cache write in one launch. With no slots, nothing is cached."""
+        """QK-norm, RoPE and the cache write in one launch. With no slots, nothing is cached.
+
+        A cache with scales of its own is written by a second launch.
+        """
         heads = self.num_heads, self.num_kv_heads, self.num_kv_heads
         q, k, v = (x.view(len(x), n, -1) for x, n in zip(qkv, heads, strict=True))
-        values = key_cache = value_cache = None
-        if slot_mapping is not None:
-            values, (key_cache, value_cache) = v, self.keys_and_values(kv_cache)
+        written: tuple[Any, Any, Any, Any] = None, None, None, None
+        if self.scaled_layout:
+            if options.get("k_out") is None:
+                options["k_out"] = k.new_empty(k.shape)
+        elif slot_mapping is not None:
+            written = v, *self.keys_and_values(kv_cache), slot_mapping
             options.update(
                 kv_cache_dtype=self.cache_dtype, k_scale=layer._k_scale, v_scale=layer._v_scale
             )
         for name in ("q_out", "k_out", "q_out_fp8"):
             if (out := options.get(name)) is not None:
                 options[name] = out.view(len(out), -1, self.head_size)
-        return aiter_like.fused_qk_norm_rope_and_cache(
-            q, k, values, key_cache, value_cache, slot_mapping, positions, cos_sin_cache, **options
+        q = aiter_like.fused_qk_norm_rope_and_cache(
+            q, k, *written, positions, cos_sin_cache, **options
         )
+        if self.scaled_layout and slot_mapping is not None:
+            self.do_kv_cache_update(layer, options["k_out"], v, kv_cache, slot_mapping)
+        return q
 
     def split(self, qkv: Tensor) -> Sequence[Tensor]:
         queries, keys = self.num_heads * self.head_size, self.num_kv_heads * self.head_size
@@ -147,7 +177,11 @@ class GqaImpl(AttentionImpl):
     def _can_fuse(self) -> bool:
         return self.has_cache
 
-    fused_rope_kvcache_supported = fused_v_norm_kvcache_supported = _can_fuse
+    def fused_v_norm_kvcache_supported(self) -> bool:
+        """The fused op gives normalised values only to a cache that it writes itself."""
+        return self.has_cache and not self.scaled_layout
+
+    fused_rope_kvcache_supported = _can_fuse
     fused_qk_norm_rope_kvcache_supported = fused_qk_norm_mrope_kvcache_supported = _can_fuse
 
     def do_rope_and_kv_cache_update(
@@ -216,12 +250,15 @@ class GqaImpl(AttentionImpl):
             alibi_slopes=self.alibi_slopes, plan=plan, out=output[:tokens], out_scale=output_scale,
             symmetric_alibi=self.alibi_slopes is not None and m.causal is not True,
         )  # fmt: skip
-        if self.is_fp8:
-            shared.update(k_scale=layer._k_scale, v_scale=layer._v_scale)
+        shared.update(self.layer_scales(layer))
         if query.itemsize == 1:
             shared.update(q_scale=layer._q_scale)
         if self.has_cache:
-            keys, values = self.keys_and_values(kv_cache)
+            if self.scaled_layout:
+                keys, values, key_scales, value_scales = self.scaled_views(kv_cache)
+                shared.update(k_group_scale=key_scales, v_group_scale=value_scales)
+            else:
+                keys, values = self.keys_and_values(kv_cache)
             aiter_like.paged_attention(
                 query[:tokens], keys, values, m.block_table, m.seq_lens, **shared
             )
@@ -234,7 +271,11 @@ class GqaImpl(AttentionImpl):
 
 class GqaBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
-    supported_kv_cache_dtypes: ClassVar[list[str]] = [*CACHE_DTYPES, "fp8_e5m2"]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = [
+        *CACHE_DTYPES,
+        "fp8_e5m2",
+        *scaled_cache.LAYOUTS,
+    ]
 
     @staticmethod
     def get_name() -> str:
@@ -254,6 +295,10 @@ class GqaBackend(AttentionBackend):
         return [MultipleOf(16)]
 
     @classmethod
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        return scaled_cache.with_scales(spec)
+
+    @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
         return head_size % 8 == 0 and head_size <= 512
 
@@ -265,6 +310,12 @@ class GqaBackend(AttentionBackend):
     def supports_combination(
         cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: object
     ) -> str | None:
+        if kv_cache_dtype == "nvfp4":
+            if head_size % 64:
+                return "an nvfp4 cache needs a head size that is a multiple of 64"
+            transfer = get_current_vllm_config().kv_transfer_config
+            if transfer and transfer.is_kv_transfer_instance:
+                return "a KV connector may cut pages by head or token, which breaks nvfp4 pages"
         is_refused = head_size % 16 and (kv_cache_dtype or "").startswith("fp8")
         return "an fp8 cache needs a head size that is a multiple of 16" if is_refused else None
 

@@ -18,6 +18,10 @@ def switch_on(config: VllmConfig) -> None:
     attention.backend_per_kind.setdefault("mla_attention", mla)
     attention.mla_prefill_backend = attention.mla_prefill_backend or MLAPrefillBackendEnum[NAME]
 
+    # That pass would put vLLM's writer of plain rows in the place of ours.
+    if config.cache_config.cache_dtype.endswith("_ds_mla"):
+        compilation.pass_config.fuse_rope_kvcache_cat_mla = False
+
     pieces_end_at = compilation.splitting_ops or []
     if _VLLM_INDEXER in pieces_end_at and _OUR_INDEXER not in pieces_end_at:
         pieces_end_at.append(_OUR_INDEXER)

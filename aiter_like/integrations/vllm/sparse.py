@@ -6,7 +6,7 @@ layer on this back end takes over its indexer.
 
 import functools
 from dataclasses import dataclass
-from typing import Any, ClassVar, Final
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 from vllm.utils.torch_utils import (
     LayerNameType,
@@ -28,14 +29,16 @@ from aiter_like.integrations.vllm import NAME
 from aiter_like.integrations.vllm.gqa import GqaMetadata, GqaMetadataBuilder
 from aiter_like.integrations.vllm.mla import MlaBackend, MlaImpl
 from aiter_like.integrations.vllm.step import CACHE_DTYPES, load_modules
+from aiter_like.ops.kv_cache.formats import PackedLayout
 
-# Other sparse models have indexers of their own.
-_MODELS = (
-    "DeepseekV32ForCausalLM", "DeepseekV32MTPModel", "DeepseekV3ForCausalLM",
-    "GlmMoeDsaForCausalLM",
-)  # fmt: skip
-_PACKED = "fp8_ds_mla"
-_LAYOUT: Final = "flashmla_v32"  # our name for it
+# Other sparse models have indexers of their own. All but the generic one have a class for NVIDIA.
+_GENERIC_MODEL = "DeepseekV3ForCausalLM"
+_MODELS = "DeepseekV32ForCausalLM", "DeepseekV32MTPModel", _GENERIC_MODEL, "GlmMoeDsaForCausalLM"
+# Our names for vLLM's packed caches.
+_LAYOUTS: dict[str, PackedLayout] = {
+    "fp8_ds_mla": "flashmla_v32",
+    "nvfp4_ds_mla": "flashmla_v32_fp4",
+}
 
 
 @dataclass
@@ -165,6 +168,7 @@ class SparseMlaImpl(MlaImpl):
         super().__init__(*args, **kwargs)
         self.topk_indices_buffer = topk_indices_buffer
         self.supports_quant_query_input = False
+        self.layout = _LAYOUTS.get(self.kv_cache_dtype)
         if self.indexer is not None:  # some layers reuse an earlier layer's keys
             op = self.indexer.indexer_op
             op._forward_method = functools.partial(_indexer_forward, op)
@@ -181,11 +185,11 @@ class SparseMlaImpl(MlaImpl):
     def do_kv_cache_update(
         self, kv_c_normed: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, *rest: Any
     ) -> None:
-        if self.kv_cache_dtype != _PACKED:
+        if self.layout is None:
             super().do_kv_cache_update(kv_c_normed, k_pe, kv_cache, slot_mapping, *rest)
         elif kv_cache.numel():
             slots = slot_mapping.flatten()[: len(k_pe)]
-            aiter_like.quantize_and_cache_mla(kv_c_normed, k_pe[:, 0], kv_cache, slots, _LAYOUT)
+            aiter_like.quantize_and_cache_mla(kv_c_normed, k_pe[:, 0], kv_cache, slots, self.layout)
 
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor,
@@ -203,9 +207,10 @@ class SparseMlaImpl(MlaImpl):
 
         slot_lens, plan = attn_metadata.once.get(self, heads, schedule)
         scales: dict[str, Any]
-        if self.kv_cache_dtype == _PACKED:
-            ckv, kpe, scale = aiter_like.split_mla_cache(kv_c_and_k_pe_cache, _LAYOUT)
-            scales = {"ckv_scale": scale}
+        if self.layout:
+            ckv, kpe, scale = aiter_like.split_mla_cache(kv_c_and_k_pe_cache, self.layout)
+            is_fp4 = self.layout == "flashmla_v32_fp4"  # its rotary keys are e4m3, with no scale
+            scales = {"ckv_scale": scale, "kpe_scale": 1.0 if is_fp4 else None}
         else:
             ckv, kpe = self.latent_and_rotary(kv_c_and_k_pe_cache)
             scales = self.scales(q_nope, layer)
@@ -217,7 +222,7 @@ class SparseMlaImpl(MlaImpl):
 
 
 class SparseMlaBackend(MlaBackend):
-    supported_kv_cache_dtypes: ClassVar[list[str]] = [*CACHE_DTYPES, _PACKED]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = [*CACHE_DTYPES, *_LAYOUTS]
 
     @staticmethod
     def get_name() -> str:
@@ -240,9 +245,19 @@ class SparseMlaBackend(MlaBackend):
         return False
 
     @classmethod
-    def supports_combination(cls, *_: object) -> str | None:
+    def supports_combination(
+        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, block_size: int | None,
+        use_mla: bool, has_sink: bool, use_sparse: bool, use_mm_prefix: bool,
+        device_capability: DeviceCapability,
+    ) -> str | None:  # fmt: skip
         if (model := get_current_vllm_config().model_config.architecture) not in _MODELS:
             return f"sparse attention needs one of {_MODELS}, got {model}"
         if mqa_logits_use_mx_scales():
             return "on this GPU vLLM gives the indexer's cache MX scales, which are not supported"
+        writes_its_cache = current_platform.is_cuda() and model != _GENERIC_MODEL
+        if kv_cache_dtype == "nvfp4_ds_mla" and writes_its_cache and device_capability.major < 10:
+            return (
+                f"vLLM's {model} writes an nvfp4_ds_mla cache with its own kernel, which needs "
+                "Blackwell. Use fp8_ds_mla"
+            )
         return None
