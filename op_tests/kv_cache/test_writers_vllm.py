@@ -8,7 +8,9 @@ import torch
 
 import aiter_like
 from aiter_like.testing import assert_same_bits
+from aiter_like.testing.paged.reference import slot_places
 from aiter_like.testing.quantize import cases
+from aiter_like.testing.reference import raw
 from op_tests.awkward import cloned
 
 pytestmark = pytest.mark.gpu
@@ -47,6 +49,8 @@ def write_mxfp4(kv_c, _, cache, slots):
 def test_mla(device, layout, write):
     ours = cases.flashmla_arguments(device, layout, **SIZE)
     ours["kv_c"][::7, :128] = 0
+    if layout == "flashmla_v4":  # vLLM's scales go on below our least, from an amax of 7 / 256 down
+        ours["kv_c"][:, ::64] = 8 / 256
     theirs = ours["kv_cache"].clone()
     write(ours["kv_c"], ours["k_pe"], theirs[:, :, 0], ours["slot_mapping"])
     aiter_like.quantize_and_cache_mla(**ours)
@@ -62,7 +66,20 @@ def test_indexer(device):
     assert_same_bits(ours["kv_cache"].view(torch.uint8), theirs)
 
 
+def assert_same_but_for_ties(ours, theirs, quotients):
+    """Bytes that differ must be neighbouring codes, with the exact quotient all but midway."""
+    differs = raw(ours) != raw(theirs)
+    codes = [raw(cache)[differs] for cache in (ours, theirs)]
+    ties = sum(code.view(ours.dtype).float() for code in codes).double() / 2
+    are_neighbours = (codes[0].int() - codes[1].int()).abs() == 1
+    is_tie = are_neighbours & ((quotients[differs] - ties).abs() <= 2**-21 * ties.abs())
+    assert is_tie.all(), (
+        f"bytes differ away from a tie, at {differs.nonzero()[~is_tie].tolist()[:5]}"
+    )
+
+
 def test_a_scale_for_each_token_and_head(device):
+    """vLLM's reciprocal of the scale is approximate, and ours is rounded correctly."""
     module = of_vllm("v1.attention.ops.triton_reshape_and_cache_flash")
     ours = cases.kv_arguments(device, "fp8_per_token_head", **SIZE)
     theirs = cloned(ours)
@@ -73,5 +90,10 @@ def test_a_scale_for_each_token_and_head(device):
         module.KVQuantMode.FP8_PER_TOKEN_HEAD,
     )
     aiter_like.quantize_and_cache_kv(**ours)
-    for name in ("key_scales", "value_scales", "key_cache", "value_cache"):
-        assert_same_bits(ours[name], theirs[name])
+    live, places = slot_places(ours["slot_mapping"], SIZE["page_size"])
+    for name in ("key", "value"):
+        cache, scales = ours[f"{name}_cache"], ours[f"{name}_scales"]
+        assert_same_bits(scales, theirs[f"{name}_scales"])
+        quotients = torch.full(cache.shape, torch.nan, dtype=torch.float64, device=device)
+        quotients[places] = ours[name][live].double() / scales[places].double()
+        assert_same_but_for_ties(cache, theirs[f"{name}_cache"], quotients)
