@@ -62,6 +62,13 @@ inline uint8_t to_e4m3(float value, bool fnuz, bool saturate) {
   return fnuz && code == 0 ? 0 : code | std::signbit(value) << 7;
 }
 
+// An overflow saturates.
+inline uint8_t to_e5m2(float value) {
+  if (value != value) return 0x7F;
+  const uint32_t code = code_of<2, 15>(std::fabs(value));
+  return (code < 0x7B ? code : 0x7B) | std::signbit(value) << 7;
+}
+
 // Subnormals become zero, as in the GPUs' approximate instructions.
 inline float flushed(float x) { return std::fabs(x) < 0x1p-126f ? std::copysign(0.f, x) : x; }
 

@@ -213,6 +213,17 @@ def test_the_fp8_format_follows_the_cache(device, dtype, bits):
     assert raw(a["kv_cache"]).flatten(0, 1)[a["slot_mapping"]][0, :3].tolist() == bits
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_every_value_in_an_e5m2_cache(device, dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype).view(256, 256)
+    expected = raw(values.float().clamp(-57344, 57344).to(torch.float8_e5m2))
+    expected[values.isnan()] = 0x7F
+    a = slot_arguments(device, CONCAT, tokens=256, dtype=dtype, cache_dtype=torch.float8_e5m2)
+    a["kv_c"], a["k_pe"] = values.to(device).tensor_split([a["kv_c"].shape[1]], 1)
+    aiter_like.concat_and_cache_mla(**{**a, "scale": None})
+    assert_same_bits(raw(a["kv_cache"]).flatten(0, 1)[a["slot_mapping"]].cpu(), expected)
+
+
 @pytest.mark.parametrize("name", [APPEND, APPEND_MLA, CONCAT, FLASH, TRANSPOSED])
 def test_no_tokens(device, name):
     check(name, arguments_for(device, name, tokens=0))

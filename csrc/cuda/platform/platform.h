@@ -14,6 +14,7 @@ constexpr int kWaveSize = 32;
 constexpr int kMaxSharedBytes = AL_SHARED_KIB * 1024;
 // The fp8 format that the hardware converts, if any.
 constexpr DType kNativeE4M3 = AL_ARCH >= 89 ? DType::kE4M3 : DType::kOther;
+constexpr bool kPacksE5M2 = AL_ARCH >= 89;
 
 // ---- Lanes. Every lane of the wave must reach a cross-lane operation together.
 
@@ -71,6 +72,10 @@ AL_DEVICE uint32_t pack_native_e4m3(const Floats<4>& x) {
     __builtin_unreachable();
   else
     return ptx::cvt_e4m3x2(x[0], x[1]) | uint32_t{ptx::cvt_e4m3x2(x[2], x[3])} << 16;
+}
+
+AL_DEVICE uint32_t pack_native_e5m2(const Floats<4>& x) {
+  return ptx::cvt_e5m2x2(x[0], x[1]) | uint32_t{ptx::cvt_e5m2x2(x[2], x[3])} << 16;
 }
 
 AL_DEVICE Floats<4> unpack_native_e4m3(uint32_t quantized) {

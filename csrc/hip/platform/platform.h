@@ -15,6 +15,7 @@ constexpr int kWaveSize = 64;
 constexpr int kMaxSharedBytes = AL_SHARED_KIB * 1024;
 // The fp8 format that the hardware converts.
 constexpr DType kNativeE4M3 = AL_ARCH == 942 ? DType::kE4M3Fnuz : DType::kE4M3;
+constexpr bool kPacksE5M2 = false;
 
 // ---- Lanes. Every lane of the wave must reach a cross-lane operation together.
 
@@ -125,6 +126,8 @@ AL_DEVICE uint32_t pack_native_e4m3(Floats<4> x) {
   const int low = __builtin_amdgcn_cvt_pk_fp8_f32(x[0], x[1], 0, false);
   return __builtin_amdgcn_cvt_pk_fp8_f32(x[2], x[3], low, true);
 }
+
+AL_DEVICE uint32_t pack_native_e5m2(const Floats<4>&) { __builtin_unreachable(); }
 
 AL_DEVICE Floats<4> unpack_native_e4m3(uint32_t quantized) {
   const auto low = __builtin_amdgcn_cvt_pk_f32_fp8(quantized, false);

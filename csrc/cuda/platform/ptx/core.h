@@ -48,6 +48,12 @@ AL_DEVICE uint16_t cvt_e4m3x2(float low, float high) {
   return quantized;
 }
 
+AL_DEVICE uint16_t cvt_e5m2x2(float low, float high) {
+  uint16_t quantized;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(quantized) : "f"(low), "f"(high));
+  return quantized;
+}
+
 // Four fp8 values at once, since splitting the word here costs no instruction.
 AL_DEVICE Array<uint32_t, 2> cvt_f16x2_e4m3x2(uint32_t quantized) {
   Array<uint32_t, 2> pairs;

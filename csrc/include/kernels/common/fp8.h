@@ -40,14 +40,20 @@ AL_DEVICE float decode_e4m3(uint32_t code, Fp8Format format) {
   return is_nan ? __builtin_nanf("") : tiny * power_of_two(127 - format.bias);
 }
 
-// Rounds to nearest even and saturates. NaN stays NaN.
-template <int kCount>
+// Rounds to nearest even and saturates. NaN stays NaN. kFavorsE5M2 spends code on a path for the
+// GPU's e5m2 instruction, which gives the same bytes.
+template <bool kFavorsE5M2 = false, int kCount>
 AL_DEVICE Packed<fp8, kCount> to_fp8(const Floats<kCount>& x, DType dtype) {
   Packed<fp8, kCount> quantized{};
   if (dtype == kNativeE4M3) [[likely]] {
     AL_UNROLL
     for (int i = 0; i < kCount; i += 4) {
       quantized.word[i / 4] = pack_native_e4m3({x[i], x[i + 1], x[i + 2], x[i + 3]});
+    }
+  } else if (kFavorsE5M2 && kPacksE5M2 && dtype == DType::kE5M2) {
+    AL_UNROLL
+    for (int i = 0; i < kCount; i += 4) {
+      quantized.word[i / 4] = pack_native_e5m2({x[i], x[i + 1], x[i + 2], x[i + 3]});
     }
   } else {
     // A real loop, which shifts the registers along, keeps this path small beside the native one.

@@ -133,7 +133,8 @@ struct WriteParts {
     };
     const auto put_fp8 = [&](const Array<Floats<kChunk>, 2>& values) {
       const auto scaled = bit_cast<Floats<2 * kChunk>>(values) * factor;
-      const auto quantized = bit_cast<Array<Packed<fp8, kChunk>, 2>>(to_fp8(scaled, part.to.dtype));
+      const auto quantized =
+          bit_cast<Array<Packed<fp8, kChunk>, 2>>(to_fp8<!Source::kRotates>(scaled, part.to.dtype));
       put(quantized[0], quantized[1]);
     };
     AL_UNROLL

@@ -95,8 +95,8 @@ struct WriteTransposed {
       if (is_fp8(dtype)) {
         if (c > 0 && scales_by_head) factors = Factors(p, head_of(p, column));
         write(p, factors.are_good ? place : Place{}, has_runs, column,
-              to_fp8(widen(keys[c]) * factors.key, dtype),
-              to_fp8(widen(values[c]) * factors.value, dtype));
+              to_fp8<true>(widen(keys[c]) * factors.key, dtype),
+              to_fp8<true>(widen(values[c]) * factors.value, dtype));
       } else {
         write(p, place, has_runs, column, keys[c], values[c]);
       }

@@ -27,6 +27,10 @@ inline uint16_t cvt_e4m3x2(float low, float high) {
   return sim::to_e4m3(low, false, true) | sim::to_e4m3(high, false, true) << 8;
 }
 
+inline uint16_t cvt_e5m2x2(float low, float high) {
+  return sim::to_e5m2(low) | sim::to_e5m2(high) << 8;
+}
+
 inline Array<uint32_t, 2> cvt_f16x2_e4m3x2(uint32_t quantized) {
   const auto value = [=](int i) { return sim::from_e4m3(quantized >> 8 * i & 0xFF, false); };
   return {cvt_f16x2(value(0), value(1)), cvt_f16x2(value(2), value(3))};
