@@ -6,12 +6,13 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import AttentionSpec, get_kv_quant_mode
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from aiter_like.integrations.vllm import sampling
+from aiter_like.integrations.vllm import gqa, sampling
 from aiter_like.integrations.vllm.gqa import GqaBackend, GqaImpl, GqaMetadataBuilder
 from aiter_like.jit import faults
 
@@ -170,6 +171,19 @@ def test_values_narrower_than_keys():
     heads_first = (x.float().transpose(0, 1) for x in (q, k, v))
     expected = scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
     assert_near(out, expected.transpose(0, 1))
+
+
+def test_start_up_loads_the_module_for_each_layers_values(monkeypatch):
+    loaded = []
+    monkeypatch.setattr(GqaBackend, "get_name", lambda: "CUSTOM")  # known without the plug-in
+    monkeypatch.setattr(gqa, "load_modules", lambda *_, attention: loaded.append(attention[1:]))
+    layers = [
+        Attention(HEADS, 192, 1.0, prefix=f"layers.{i}", attn_backend=GqaBackend, head_size_v=width)
+        for i, width in enumerate([128, None])
+    ]
+    for layer in layers:
+        layer.process_weights_after_loading()
+    assert loaded == [(192, 128), (192, 192)]
 
 
 def test_batch_invariance(monkeypatch):

@@ -94,12 +94,16 @@ class GqaImpl(AttentionImpl):
         self.is_e4m3 = self.cache_dtype in ("fp8", "fp8_e4m3")
         self.supports_quant_query_input = self.is_e4m3 and current_platform.supports_fp8()
         self.batch_invariant = envs.VLLM_BATCH_INVARIANT
+        self._layers = get_current_vllm_config().compilation_config.static_forward_context
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         families = ("paged", "rope", "quantize") if self.scaled_layout else ("paged", "rope")
+        # vLLM tells only the layer how wide the values are.
+        own = (layer for layer in self._layers.values() if getattr(layer, "impl", None) is self)
+        value_dim = getattr(next(own, None), "head_size_v", self.head_size)
         # fp8 queries are planned in the bf16 module.
         for dtype in {act_dtype, torch.bfloat16 if self.is_e4m3 else act_dtype}:
-            load_modules(*families, attention=(dtype, self.head_size, self.head_size))
+            load_modules(*families, attention=(dtype, self.head_size, value_dim))
 
     def fused_output_quant_supported(self, quant_key: QuantKey) -> bool:
         return self.is_e4m3 and quant_key == kFp8StaticTensorSym
