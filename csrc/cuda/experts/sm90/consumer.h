@@ -17,6 +17,10 @@ template <class W>
 class Sm90ProductConsumer {
  public:
   using Shared = Sm90ProductShared;
+  static constexpr bool kIsScaled = sizeof(W) == 1;
+
+  // Of a warp, to release a stage. Every lane reads its scales, and only wgmma reads the rest.
+  static constexpr int kReleases = kIsScaled ? kWaveSize : 1;
 
   AL_DEVICE Sm90ProductConsumer(const Sm90ProductParams& p, Shared& shared, int warp)
       : p_(p), shared_(shared), warp_(warp) {}
@@ -28,13 +32,12 @@ class Sm90ProductConsumer {
       : rows > 32 ? many_rows<1>()
       : rows > 16 ? few_rows<32>()
                   : few_rows<16>();
-      shared_.of_results.full.arrive_as_warp();
+      ptx::mbarrier_arrive(shared_.of_results.full.address());
       results_parity_ ^= 1;
     });
   }
 
  private:
-  static constexpr bool kIsScaled = sizeof(W) == 1;
   static constexpr int kSlabBytes = SmemTileSw128::kBytes;
   static constexpr int kRowsOffset = Shared::kSlabs * kSlabBytes;  // of `a` in a stage
 
@@ -49,6 +52,11 @@ class Sm90ProductConsumer {
     if (!p_.has_a_map) ptx::fence_async_proxy();
 
     return Descriptor::of(ptx::shared_address(&shared_.stages[at_.stage]));
+  }
+
+  AL_DEVICE void release(uint32_t stage) const {
+    Barrier& empty = shared_.barriers[stage].empty;
+    kIsScaled ? ptx::mbarrier_arrive(empty.address()) : empty.arrive_as_warp();
   }
 
   static AL_DEVICE void multiply(auto& d, Descriptor stage, int left, int right, bool add) {
@@ -82,7 +90,7 @@ class Sm90ProductConsumer {
               Floats<2>{scales.a[row], scales.a[row + 8]} * scales.b[2 * (first_half + half)];
           ptx::wgmma_wait<0>();
           ptx::pin(products);
-          if (half == kHalves - 1) shared_.barriers[at_.stage].empty.arrive_as_warp();
+          if (half == kHalves - 1) release(at_.stage);
           AL_UNROLL
           for (int i = 0; i < 64; ++i) {
             float& sum = sums[half][i % 2][i / 2];
@@ -97,13 +105,13 @@ class Sm90ProductConsumer {
           multiply(sums[half], stage, rows, slabs(half), true);
         ptx::wgmma_commit();
         ptx::wgmma_wait<1>();
-        if (step > 0) shared_.barriers[at_.previous_stage()].empty.arrive_as_warp();
+        if (step > 0) release(at_.previous_stage());
       }
     }
     if constexpr (!kIsScaled) {
       ptx::wgmma_wait<0>();
       ptx::pin(sums[0]), ptx::pin(sums[kHalves - 1]);
-      shared_.barriers[at_.previous_stage()].empty.arrive_as_warp();
+      release(at_.previous_stage());
     }
 
     await_room();
@@ -152,7 +160,7 @@ class Sm90ProductConsumer {
         }
       }
       ptx::wgmma_wait<0>();
-      shared_.barriers[at_.stage].empty.arrive_as_warp();
+      release(at_.stage);
       AL_UNROLL
       for (int j = 0; j < 2; ++j) {
         ptx::pin(kIsScaled ? products[j] : sums[j]);

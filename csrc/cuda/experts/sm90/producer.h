@@ -39,7 +39,7 @@ struct Sm90ProductProducer {
       AL_UNROLL
       for (int box = 0; box < kSlabs; ++box)
         work.sources[box * kWaveSize + lane_id()] = sources[box];
-      work.has_sources.arrive_as_warp();
+      ptx::mbarrier_arrive(work.has_sources.address());
       shared.wants_tile.wait(parity);
       if (p.claimed_tiles && lane_id() == 0) index = atomicAdd(p.claimed_tiles, 1);
       index = uniform(index) + gridDim.x;
@@ -71,7 +71,7 @@ struct Sm90ProductProducer {
                             scales + block * p.b_scale.byte_stride[2]);
           ptx::arrive_after_copies(full);
         }
-        if (step == max(steps - kClaimAhead, 0)) shared.wants_tile.arrive_as_warp();
+        ptx::mbarrier_arrive(shared.wants_tile.address(), step == max(steps - kClaimAhead, 0));
       }
     });
   }

@@ -18,6 +18,7 @@ struct Sm90Product {
   using Params = Sm90ProductParams;
   using Shared = Sm90ProductShared;
   using Producer = Sm90ProductProducer<sizeof(W) == 1>;
+  using Consumer = Sm90ProductConsumer<W>;
   static constexpr int kThreads = 4 * kWarpgroup, kRegisters = 65536 / kThreads;
   static constexpr int kConsumerWarps = 8, kEpilogueWarps = 4;
   static constexpr bool kStartsEarly = true;
@@ -55,15 +56,16 @@ struct Sm90Product {
   static AL_DEVICE void init_barriers(const Params& p, Shared& shared, int warp) {
     if (warp < Shared::kStages) {
       shared.barriers[warp].full.init(Producer::arrivals(p));
-      shared.barriers[warp].empty.init(kConsumerWarps);
+      shared.barriers[warp].empty.init(kConsumerWarps * Consumer::kReleases);
     } else if (warp == Shared::kStages) {
-      shared.of_results.full.init(kConsumerWarps), shared.of_results.empty.init(kEpilogueWarps);
-      shared.wants_tile.init(1);
+      shared.of_results.full.init(kConsumerWarps * kWaveSize);
+      shared.of_results.empty.init(kEpilogueWarps * kWaveSize);
+      shared.wants_tile.init(kWaveSize);
     } else if (warp == Shared::kStages + 1) {
       ptx::prefetch_tensor_map(p.b_map);
       if (p.has_a_map) ptx::prefetch_tensor_map(p.a_map);
     } else if (const int i = kThreads / kWaveSize - 1 - warp; i < Shared::kTiles) {
-      shared.work[i].has_tile.init(1), shared.work[i].has_sources.init(1);
+      shared.work[i].has_tile.init(1), shared.work[i].has_sources.init(kWaveSize);
     }
     ptx::fence_async_proxy();
   }
@@ -73,7 +75,7 @@ struct Sm90Product {
     for_each_tile(shared, [&](const ProductTile& tile, auto&&...) {
       shared.of_results.full.wait(parity);
       shared.results.write<kEpilogueWarps>(p, tile, warp);
-      shared.of_results.empty.arrive_as_warp();
+      ptx::mbarrier_arrive(shared.of_results.empty.address());
       parity ^= 1;
     });
   }
@@ -99,7 +101,7 @@ struct Sm90Product {
       write_results(p, shared, warp - 4);
     } else {
       set_registers<kRegisters, 208>();
-      Sm90ProductConsumer<W>(p, shared, warp - 8).run();
+      Consumer(p, shared, warp - 8).run();
     }
   }
 };

@@ -46,7 +46,7 @@ class Sm90IndexerConsumer {
       } else if constexpr (kHeads == 64) {
         consume<2>(work, queries, stages, shares_keys);
       }
-      work.empty.arrive_as_warp();
+      ptx::mbarrier_arrive(work.empty.address());
       stages_ = (stages_ + stages) % (2 * kStages);
     }
   }
@@ -102,8 +102,8 @@ class Sm90IndexerConsumer {
       if ((stage += step) >= kStages) stage -= kStages, parity ^= 1;
       ptx::wgmma_wait<0>();
       ptx::pin(dots);
-      sync_wave();
-      ptx::mbarrier_arrive(barriers.empty.address(), lane_id() < step);
+      ptx::mbarrier_arrive(barriers.empty.address());
+      ptx::mbarrier_arrive(barriers.empty.address(), !shares_keys);  // for the other consumer
 
       Array<Floats<2>, 2> sums{zeros, zeros};
       AL_UNROLL

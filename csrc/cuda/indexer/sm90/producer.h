@@ -20,7 +20,7 @@ class Sm90IndexerProducer {
       auto& work = shared_.work[at.stage];
       work.published.wait(at.parity);
       const WorkItem item = move_words(work.item, [](int word) { return uniform(word); });
-      work.empty.arrive_as_warp();
+      ptx::mbarrier_arrive(work.empty.address());
       if (item.stages == 0) return;
       load(item, stages);
       stages = (stages + item.stages) % (2 * Shared::kStages);

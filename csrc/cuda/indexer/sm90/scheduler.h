@@ -41,8 +41,8 @@ class Sm90IndexerScheduler {
       }
     }
     Work& work = publish({});
-    sync_wave();
-    ptx::mbarrier_arrive(work.full.address(), lane_id() < 2);
+    ptx::mbarrier_arrive(work.full.address(), lane_id() == 0);  // in the place of TMA
+    hand_over(work);
   }
 
  private:
@@ -119,8 +119,13 @@ class Sm90IndexerScheduler {
       for_weights(work, first_token, tokens,
                   [&](float& to, const char* from) { to = load_weight(from, p_.weights.dtype); });
     }
-    ptx::hold_for_copies(full);
-    work.full.arrive_as_warp();
+    hand_over(work);
+  }
+
+  // A lane arrives once for its copies, and once for its stores.
+  static AL_DEVICE void hand_over(Work& work) {
+    ptx::arrive_after_copies(work.full.address());
+    ptx::mbarrier_arrive(work.full.address());
   }
 
   template <class Copy>

@@ -105,11 +105,11 @@ struct Sm90Indexer {
     static_assert(Shared::kStages + Shared::kItems <= kThreads / kWaveSize);
     if (warp < Shared::kStages) {
       shared.key_barriers[warp].full.init(1 + kWaveSize);
-      shared.key_barriers[warp].empty.init(4 * kConsumers);
+      shared.key_barriers[warp].empty.init(kConsumers * kWarpgroup);
     } else if (warp < Shared::kStages + Shared::kItems) {
       auto& work = shared.work[warp - Shared::kStages];
-      work.published.init(1), work.full.init(2);
-      work.empty.init(4 * kConsumers + Shared::kProducers);
+      work.published.init(1), work.full.init(1 + 2 * kWaveSize);
+      work.empty.init(kConsumers * kWarpgroup + Shared::kProducers * kWaveSize);
       const bool is_for_keys = warp % 2 && !kIsFp4;
       ptx::prefetch_tensor_map(is_for_keys ? p.k_map : p.q_maps[p.most_wgmma_tokens / 2]);
     }

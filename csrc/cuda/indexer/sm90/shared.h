@@ -1,4 +1,7 @@
 // What the warps of Hopper's indexer share.
+//
+// A thread that reads or writes any of it arrives for itself. compute-sanitizer cannot follow one
+// lane that does so for its warp, and would report races.
 #pragma once
 
 #include <ptx/tma.h>
