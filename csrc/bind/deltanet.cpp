@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "host/call.h"
 #include "host/numbers.h"
-#include "host/views.h"
 
 namespace aiter_like {
 namespace {

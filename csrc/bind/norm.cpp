@@ -1,8 +1,8 @@
 #include "params/norm.h"
 
+#include "host/call.h"
 #include "host/groups.h"
 #include "host/numbers.h"
-#include "host/views.h"
 
 namespace aiter_like {
 namespace {

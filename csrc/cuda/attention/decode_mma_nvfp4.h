@@ -4,9 +4,8 @@
 // multiplied by 2^7 times their scale, which is exact. Nibbles j and j + 4 of a word make a pair.
 #pragma once
 
-#include <ptx/half2.h>
-#include <ptx/permute.h>
-#include <ptx/zero_fill.h>
+#include <ptx/packed.h>
+#include <ptx/words.h>
 
 #include <bit>
 

@@ -2,7 +2,7 @@
 // multiplies its score, and a value's its P.
 #pragma once
 
-#include <ptx/zero_fill.h>
+#include <ptx/words.h>
 
 #include "attention/decode_mma.h"
 #include "kernels/attention/common/softmax.h"

@@ -2,7 +2,7 @@
 // cp.async. hip/platform/copies.h is its twin.
 #pragma once
 
-#include <ptx/zero_fill.h>
+#include <ptx/words.h>
 
 #include "platform.h"
 

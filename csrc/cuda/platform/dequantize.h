@@ -1,7 +1,7 @@
 // Quantised values times their scale, rounded to 16 bits. hip/platform/dequantize.h is its twin.
 #pragma once
 
-#include <ptx/widening.h>
+#include <ptx/packed.h>
 
 #include "kernels/common/fp4.h"
 

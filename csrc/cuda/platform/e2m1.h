@@ -1,7 +1,7 @@
 // What kernels/common/fp4.h needs of NVIDIA's GPUs. hip/platform/e2m1.h is its twin.
 #pragma once
 
-#include <ptx/permute.h>
+#include <ptx/packed.h>
 
 #include "kernels/common/packed.h"
 

@@ -39,6 +39,7 @@ AL_DEVICE T shuffle_xor(const T& value) {
 }
 
 AL_DEVICE uint32_t wave_total(uint32_t count) { return __reduce_add_sync(kAllLanes, count); }
+AL_DEVICE uint32_t wave_max(uint32_t word) { return __reduce_max_sync(kAllLanes, word); }
 
 // Tells the compiler that every lane holds the same value.
 AL_DEVICE int uniform(int value) { return shuffle(value, 0); }
@@ -87,6 +88,21 @@ AL_DEVICE Floats<4> unpack_native_e4m3(uint32_t quantized) {
     return {low[0], low[1], high[0], high[1]};
   }
 }
+
+// ---- Signals between blocks and between GPUs.
+
+// At system scope: the other side may be another GPU.
+AL_DEVICE void store_release(uint64_t* word, uint64_t value) { ptx::st_release_sys(word, value); }
+AL_DEVICE uint64_t load_acquire(const uint64_t* word) { return ptx::ld_acquire_sys(word); }
+AL_DEVICE uint64_t load_relaxed(const uint64_t* word) { return ptx::ld_relaxed_sys(word); }
+
+// Counts up, with release and acquire among this GPU's blocks. Returns the count before.
+AL_DEVICE uint32_t fetch_increment(uint32_t* counter) {
+  return ptx::atom_add_acq_rel_gpu(counter, 1);
+}
+
+// A hint that `address` will soon be read.
+AL_DEVICE void expect_read(const void* address) { ptx::prefetch_to_l2(address); }
 
 // ---- Time.
 

@@ -2,7 +2,7 @@
 // limit fp8 MLA, and this is the largest share of them. cuda/platform/dequantize.h is its twin.
 #pragma once
 
-#include <native_e2m1.h>
+#include <conversions.h>
 
 #include "kernels/common/fp4.h"
 

@@ -1,7 +1,7 @@
 // What kernels/common/fp4.h needs of AMD's GPUs. cuda/platform/e2m1.h is its twin.
 #pragma once
 
-#include <native_e2m1.h>
+#include <conversions.h>
 
 #include "kernels/common/packed.h"
 

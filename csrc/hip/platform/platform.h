@@ -64,6 +64,13 @@ AL_DEVICE uint32_t wave_total(uint32_t count) {
   return count + shuffle_xor<kMask>(count);
 }
 
+template <int kMask = kWaveSize / 2>
+AL_DEVICE uint32_t wave_max(uint32_t word) {
+  if constexpr (kMask > 1) word = wave_max<kMask / 2>(word);
+  const uint32_t other = shuffle_xor<kMask>(word);
+  return word < other ? other : word;
+}
+
 // Tells the compiler that every lane holds the same value, which moves it to a scalar register.
 AL_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
@@ -134,6 +141,28 @@ AL_DEVICE Floats<4> unpack_native_e4m3(uint32_t quantized) {
   const auto high = __builtin_amdgcn_cvt_pk_f32_fp8(quantized, true);
   return {low[0], low[1], high[0], high[1]};
 }
+
+// ---- Signals between blocks and between GPUs.
+
+// At system scope, which is that of these builtins: the other side may be another GPU.
+AL_DEVICE void store_release(uint64_t* word, uint64_t value) {
+  __atomic_store_n(word, value, __ATOMIC_RELEASE);
+}
+AL_DEVICE uint64_t load_acquire(const uint64_t* word) {
+  return __atomic_load_n(word, __ATOMIC_ACQUIRE);
+}
+AL_DEVICE uint64_t load_relaxed(const uint64_t* word) {
+  return __atomic_load_n(word, __ATOMIC_RELAXED);
+}
+
+// Counts up, with release and acquire. Returns the count before. Each chiplet has its own L2, so
+// the release is at system scope too: a later one by another block could not write this L2 back.
+AL_DEVICE uint32_t fetch_increment(uint32_t* counter) {
+  return __atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL);
+}
+
+// A hint that `address` will soon be read. CDNA has no instruction for it.
+AL_DEVICE void expect_read(const void*) {}
 
 // ---- Time.
 

@@ -1,7 +1,7 @@
 // Packed caches: [pages, page_size, entry] bytes, whose fields are laid out page by page.
 #pragma once
 
-#include "host/views.h"
+#include "host/call.h"
 #include "params/quantize.h"
 
 namespace aiter_like {

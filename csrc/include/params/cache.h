@@ -2,7 +2,6 @@
 #pragma once
 
 #include "params/common.h"
-#include "params/rotary.h"
 #include "params/scaling.h"
 
 namespace aiter_like {
@@ -12,6 +11,14 @@ constexpr int kScaleBytesMultiple = 8;  // a row's e8m0 scales are padded with z
 
 // Of a row of MXFP4: two values a byte, and a scale for each 32.
 constexpr int64_t mxfp4_bytes(int64_t width) { return width / 2 + width / 32; }
+
+// Rotary position embedding from tables, as every op that applies it receives it.
+struct RotaryTables {
+  Strided<1> cos, sin;  // [max_positions, dim / 2], in the input's dtype or fp32
+  Bound positions;      // max_positions
+  int dim;              // channels that rotate
+  bool is_neox;         // pairs are (i, i + dim / 2), else (2i, 2i + 1)
+};
 
 // The slots of a paged cache: slot s is row s % page_size of page s / page_size.
 struct PagedSlots {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "params/parts.h"
-#include "params/rotary.h"
 
 namespace aiter_like {
 

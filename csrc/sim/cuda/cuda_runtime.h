@@ -24,6 +24,11 @@ inline uint32_t __reduce_add_sync(uint32_t all, uint32_t word) {
   return word;
 }
 
+inline uint32_t __reduce_max_sync(uint32_t all, uint32_t word) {
+  for (int mask = 1; mask < 32; mask *= 2) word = max(word, __shfl_xor_sync(all, word, mask));
+  return word;
+}
+
 // ---- Host side.
 
 enum cudaError_t { cudaSuccess };

@@ -3,7 +3,7 @@
 // rows.
 #pragma once
 
-#include <ptx/half2.h>
+#include <ptx/packed.h>
 #include <ptx/words.h>
 
 #include "attention/sm90/shared.h"

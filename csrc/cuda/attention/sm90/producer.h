@@ -10,8 +10,6 @@
 // other block is gathered with cp.async, which writes zeros where unused cache might hold NaN.
 #pragma once
 
-#include <ptx/zero_fill.h>
-
 #include <ptx/words.h>
 
 #include "attention/sm90/shared.h"

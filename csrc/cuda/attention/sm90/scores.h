@@ -4,7 +4,7 @@
 // Four lanes share two rows. The i-th of them works out which keys of block i those rows see.
 #pragma once
 
-#include <ptx/tanh.h>
+#include <ptx/core.h>
 #include <ptx/words.h>
 
 #include "attention/sm90/shared.h"

@@ -2,7 +2,7 @@
 // registers. Each is one group of wgmmas, and `wait<n>` leaves the latest n groups running.
 #pragma once
 
-#include <ptx/half2.h>
+#include <ptx/hopper.h>
 
 #include "kernels/deltanet/chunk.h"
 #include "sm90/pipeline.h"

@@ -21,6 +21,8 @@ AL_PTX_UNARY(rsqrt, "rsqrt.approx.f32")
 AL_PTX_UNARY(rcp, "rcp.approx.ftz.f32")
 AL_PTX_UNARY(ex2, "ex2.approx.ftz.f32")
 AL_PTX_UNARY(lg2, "lg2.approx.ftz.f32")
+// PTX promises a relative error of 2^-11. An H200's is at most 1.2e-5.
+AL_PTX_UNARY(tanh, "tanh.approx.f32")
 #undef AL_PTX_UNARY
 
 AL_DEVICE uint32_t cvt_bf16x2(float low, float high) {
@@ -72,6 +74,37 @@ AL_DEVICE uint64_t global_timer_ns() {
   uint64_t time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
   return time;
+}
+
+AL_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// ---- Ordered accesses to global memory.
+
+AL_DEVICE void st_release_sys(uint64_t* address, uint64_t value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+AL_DEVICE uint64_t ld_acquire_sys(const uint64_t* address) {
+  uint64_t value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+AL_DEVICE uint64_t ld_relaxed_sys(const uint64_t* address) {
+  uint64_t value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+AL_DEVICE uint32_t atom_add_acq_rel_gpu(uint32_t* address, uint32_t value) {
+  uint32_t old;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
+               : "=r"(old)
+               : "l"(address), "r"(value)
+               : "memory");
+  return old;
 }
 
 }  // namespace aiter_like::ptx

@@ -108,10 +108,6 @@ AL_DEVICE void hold_for_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-AL_DEVICE void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // ---- Matrix products.
 
 // The reverse of ldmatrix.
@@ -138,6 +134,11 @@ template <int kCount>
 AL_DEVICE void pin(Array<Floats<kCount>, 2>& d) {
   AL_UNROLL
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[0][i]), "+f"(d[1][i])::"memory");
+}
+
+// Keeps the compiler from computing a left operand after this point.
+AL_DEVICE void pin(Array<uint32_t, 4>& a) {
+  asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
 }
 
 AL_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -9,6 +9,15 @@ AL_DEVICE void copy_4_async(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
+// The same, or a zero unless the word `exists`.
+AL_DEVICE void copy_4_async(uint32_t to, const void* from, bool exists) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global.L2::128B [%0], [%1], 4, p; "
+      "}" ::"r"(to),
+      "l"(from), "r"(uint32_t{exists})
+      : "memory");
+}
+
 // Zeros take the place of what follows the first `bytes`, which is not read.
 AL_DEVICE void copy_up_to_16_async(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)

@@ -7,10 +7,11 @@
 // the cache gives zeros. Bound by memory.
 #pragma once
 
+#include "kernels/common/chunk.h"
 #include "kernels/common/fp4.h"
 #include "kernels/common/placement.h"
 #include "kernels/common/row.h"
-#include "kernels/quantize/runs.h"
+#include "params/quantize.h"
 
 namespace aiter_like {
 

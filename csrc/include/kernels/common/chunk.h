@@ -43,4 +43,34 @@ AL_DEVICE Floats<kCount> load_floats(DType dtype, const void* row, int column, i
   return dtype == DType::kF32 ? fetch(float{}) : fetch(X{});
 }
 
+// The values at `address(i)`, which are fp32, bf16 or fp16. All the loads are in flight together.
+template <int kCount>
+AL_DEVICE Floats<kCount> load_any_floats(DType dtype, auto address) {
+  Floats<kCount> values;
+  const auto fetch = [&]<class T>(T) {
+    AL_UNROLL
+    for (int i = 0; i < kCount; ++i) values[i] = widen(*reinterpret_cast<const T*>(address(i)));
+  };
+  dtype == DType::kF32 ? fetch(float{}) : dtype == DType::kBF16 ? fetch(bf16{}) : fetch(fp16{});
+  return values;
+}
+
+// Runs of 16 bytes in packed caches, whose rows may be aligned to only 4.
+template <class T>
+using Words = Packed<uint32_t, sizeof(T) / 4>;
+
+template <class T>
+AL_DEVICE T load_run(const void* from, bool is_aligned) {
+  constexpr int kWords = Words<T>::kWords;
+  const auto* const words = static_cast<const uint32_t*>(from);
+  return bit_cast<T>(is_aligned ? load<kWords>(words) : load_first<false, kWords>(words, kWords));
+}
+
+template <class T>
+AL_DEVICE void store_run(void* to, bool is_aligned, const T& run) {
+  auto* const words = static_cast<uint32_t*>(to);
+  if (is_aligned) return store(words, bit_cast<Words<T>>(run));
+  store_first<false>(words, Words<T>::kWords, bit_cast<Words<T>>(run));
+}
+
 }  // namespace aiter_like

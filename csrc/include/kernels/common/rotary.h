@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/common/fp8.h"
-#include "params/rotary.h"
+#include "params/cache.h"
 
 namespace aiter_like {
 

@@ -5,7 +5,7 @@
 // shared memory, where fp8 is widened if the matrix cores do not take it.
 #pragma once
 
-#include "kernels/common/e4m3_as_fp16.h"
+#include "kernels/common/fp8.h"
 #include "kernels/experts/epilogue.h"
 #include "matrix.h"
 

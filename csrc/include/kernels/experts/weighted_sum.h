@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/activation/gating.h"
-#include "kernels/common/any_float.h"
+#include "kernels/common/chunk.h"
 #include "params/experts.h"
 
 namespace aiter_like {

@@ -9,7 +9,6 @@
 #pragma once
 
 #include "params/moe.h"
-#include "signals.h"
 
 namespace aiter_like {
 

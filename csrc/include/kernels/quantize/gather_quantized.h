@@ -6,8 +6,9 @@
 // runs at a time. Bound by memory.
 #pragma once
 
+#include "kernels/common/chunk.h"
 #include "kernels/common/placement.h"
-#include "kernels/quantize/runs.h"
+#include "params/quantize.h"
 
 namespace aiter_like {
 

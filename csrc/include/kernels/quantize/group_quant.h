@@ -7,11 +7,12 @@
 // same run of a key and of its value. Bound by memory: each byte moves once.
 #pragma once
 
+#include "kernels/common/chunk.h"
 #include "kernels/common/fp4.h"
 #include "kernels/common/placement.h"
 #include "kernels/common/quantize.h"
 #include "kernels/common/reduce.h"
-#include "kernels/quantize/runs.h"
+#include "params/quantize.h"
 
 namespace aiter_like {
 

@@ -5,10 +5,9 @@
 // has it. Bound by latency for few tokens, and by instructions for many.
 #pragma once
 
-#include "kernels/common/any_float.h"
+#include "kernels/common/chunk.h"
 #include "kernels/common/reduce.h"
 #include "params/routing.h"
-#include "wave_max.h"
 
 namespace aiter_like {
 

@@ -12,6 +12,7 @@ inline float rsqrt(float x) { return 1 / std::sqrt(x); }
 inline float rcp(float x) { return sim::flushed(1 / sim::flushed(x)); }
 inline float ex2(float x) { return sim::flushed(std::exp2(x)); }
 inline float lg2(float x) { return std::log2(sim::flushed(x)); }
+inline float tanh(float x) { return std::tanh(x); }
 
 inline uint32_t cvt_bf16x2(float low, float high) {
   return sim::to_bf16(low) | uint32_t{sim::to_bf16(high)} << 16;
@@ -40,5 +41,24 @@ inline void griddep_wait() {}
 inline void griddep_launch_dependents() {}
 
 inline uint64_t global_timer_ns() { return sim::clock_ns(); }
+
+inline void prefetch_to_l2(const void*) {}
+
+// Real atomics, since the memory may be shared with another process.
+inline void st_release_sys(uint64_t* address, uint64_t value) {
+  __atomic_store_n(address, value, __ATOMIC_RELEASE);
+}
+
+inline uint64_t ld_acquire_sys(const uint64_t* address) {
+  return __atomic_load_n(address, __ATOMIC_ACQUIRE);
+}
+
+inline uint64_t ld_relaxed_sys(const uint64_t* address) {
+  return __atomic_load_n(address, __ATOMIC_RELAXED);
+}
+
+inline uint32_t atom_add_acq_rel_gpu(uint32_t* address, uint32_t value) {
+  return __atomic_fetch_add(address, value, __ATOMIC_ACQ_REL);
+}
 
 }  // namespace aiter_like::ptx

@@ -121,8 +121,6 @@ inline void arrive_after_copies(uint32_t barrier) {
 
 inline void hold_for_copies(uint32_t) { wait_for_copies<-1>(); }
 
-inline void prefetch_to_l2(const void*) {}
-
 template <bool kTransposed>
 void store_matrices(uint32_t row, const Array<uint32_t, 4>& words) {
   MatrixMove mine{row, words};

@@ -10,6 +10,11 @@ inline void copy_4_async(uint32_t to, const void* from) {
   std::memcpy(sim::here.shared + to, from, 4);
 }
 
+inline void copy_4_async(uint32_t to, const void* from, bool exists) {
+  static constexpr uint32_t kZero = 0;
+  copy_4_async(to, exists ? from : &kZero);
+}
+
 inline void copy_up_to_16_async(uint32_t to, const void* from, int bytes) {
   copy_16_async(to, from, bytes > 0);
   pending_copies().back().bytes = bytes;

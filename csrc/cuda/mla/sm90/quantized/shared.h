@@ -2,8 +2,7 @@
 // in common.
 #pragma once
 
-#include <ptx/half2.h>
-#include <ptx/widening.h>
+#include <ptx/packed.h>
 
 #include "mla/sm90/transposed.h"
 

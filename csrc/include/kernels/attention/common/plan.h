@@ -13,7 +13,6 @@
 #include "kernels/attention/common/request.h"
 #include "kernels/attention/common/segments.h"
 #include "kernels/common/scan.h"
-#include "signals.h"
 
 namespace aiter_like {
 

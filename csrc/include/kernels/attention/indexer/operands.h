@@ -5,8 +5,8 @@
 #pragma once
 
 #include "kernels/attention/indexer/inputs.h"
-#include "kernels/common/e4m3_as_fp16.h"
 #include "kernels/common/fp4.h"
+#include "kernels/common/fp8.h"
 #include "kernels/common/reduce.h"
 #include "matrix.h"
 

@@ -11,7 +11,8 @@
 
 #include "kernels/attention/indexer/operands.h"
 #include "kernels/attention/indexer/tiles.h"
-#include "kernels/quantize/runs.h"
+#include "kernels/common/chunk.h"
+#include "params/quantize.h"
 
 namespace aiter_like {
 
