@@ -41,6 +41,12 @@ def test_ties_go_to_the_lower_id(device):
         assert weights[0].tolist() == pytest.approx([0.25] * 4)
 
 
+def test_ties_among_few_experts_go_to_the_lower_id(device):
+    logits = torch.zeros(3, 8, device=device)
+    logits[0, ::2], logits[1, [7, 2]], logits[2, 5] = -0.0, 1, 1
+    assert moe_route(logits, 3)[1].tolist() == [[0, 1, 2], [2, 7, 0], [5, 0, 1]]
+
+
 @pytest.mark.parametrize("model", ROUTERS)
 def test_ids_are_distinct_and_in_range_whatever_the_logits(device, model):
     a = router_arguments(device, model, 5)
@@ -53,9 +59,11 @@ def test_ids_are_distinct_and_in_range_whatever_the_logits(device, model):
     assert weights[4].isfinite().all()
 
 
-def test_results_and_padding_go_into_strided_tensors_and_int64(device):
-    a, guards = router_arguments(device, "deepseek-v3", 5), Guards()
-    weights, ids = (guards.around(marked((5, 8), dtype, device)) for dtype in (FP32, torch.int64))
+@pytest.mark.parametrize("model", ["deepseek-v3", "mixtral"])
+def test_results_and_padding_go_into_strided_tensors_and_int64(device, model):
+    a, guards = router_arguments(device, model, 5), Guards()
+    shape = (5, a["top_k"])
+    weights, ids = (guards.around(marked(shape, dtype, device)) for dtype in (FP32, torch.int64))
     is_padding = torch.arange(5, device=device) % 3 == 1
     moe_route(**a, is_padding=is_padding, weights=weights, expert_ids=ids)
     assert_same_bits(weights, moe_route(**a)[0].masked_fill(is_padding[:, None], 0))

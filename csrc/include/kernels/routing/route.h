@@ -3,9 +3,11 @@
 // A wave takes a token, whose experts are dealt out to its lanes as keys: integers in the order of
 // their worth. Each choice is then two maxima over the wave, for the key and for the lowest id that
 // has it. Bound by latency for few tokens, and by instructions for many.
+//
+// With fewer experts than a wave has lanes, a subwarp takes a token, and there are no groups.
 #pragma once
 
-#include "kernels/common/chunk.h"
+#include "kernels/common/packed.h"
 #include "kernels/common/reduce.h"
 #include "params/routing.h"
 
@@ -14,7 +16,9 @@ namespace aiter_like {
 template <int kMostExperts>
 struct Route {
   static constexpr int kWaves = 4, kThreads = kWaves * kWaveSize;
-  static constexpr int kCount = kMostExperts / kWaveSize;
+  static constexpr int kLanes = kMostExperts < kWaveSize ? kMostExperts : kWaveSize;  // of a token
+  static constexpr int kTokens = kThreads / kLanes, kCount = kMostExperts / kLanes;
+  static constexpr int kMinBlocks = AL_HOPPER_KERNELS && kCount <= 4 ? 16 : 1;  // a full SM
   static constexpr uint32_t kOut = 0, kNan = 1;  // keys below those of all numbers
   using Keys = Array<uint32_t, kCount>;
 
@@ -24,14 +28,47 @@ struct Route {
   };
 
   struct Shared {
-    Token of_wave[kWaves];
+    Token tokens[kTokens];
   };
 
   static void launch(const RoutingParams& p, const Stream& stream) {
-    launch_kernel<Route>({ceil_div(p.tokens, kWaves)}, p, stream);
+    launch_kernel<Route>({ceil_div(p.tokens, kTokens)}, p, stream);
   }
 
-  static AL_DEVICE int expert(int i) { return i * kWaveSize + lane_id(); }
+  static AL_DEVICE int lane() { return threadIdx.x % kLanes; }
+  static AL_DEVICE int expert(int i) { return i * kLanes + lane(); }
+
+  static AL_DEVICE uint32_t token_max(uint32_t word) {
+    return kLanes == kWaveSize ? wave_max(word) : subwarp_reduce<kLanes>(word, Max{});
+  }
+
+  // A lane's values of a row. Nothing waits for their loads until `get` is called.
+  struct PendingRow {
+    Array<uint32_t, kCount> bits;
+
+    static AL_DEVICE PendingRow fetch(const RoutingParams& p, const Strided<1>& row) {
+      PendingRow pending;
+      const auto fetch_as = [&]<class T>(T) {
+        AL_UNROLL
+        for (int i = 0; i < kCount; ++i)
+          pending.bits[i] = *row.at<T>(min(expert(i), p.experts - 1));
+      };
+      row.dtype == DType::kF32 ? fetch_as(uint32_t{}) : fetch_as(uint16_t{});
+      return pending;
+    }
+
+    AL_DEVICE Floats<kCount> get(DType dtype) const {
+      if (dtype == DType::kF32) return bit_cast<Floats<kCount>>(bits);
+      Floats<kCount> values;
+      AL_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const uint16_t half = bits[i];
+        values[i] =
+            dtype == DType::kBF16 ? widen(bit_cast<bf16>(half)) : widen(bit_cast<fp16>(half));
+      }
+      return values;
+    }
+  };
 
   static AL_DEVICE uint32_t key_of(float x) {
     const int bits = bit_cast<int>(x + 0.f);  // which has no -0
@@ -62,27 +99,31 @@ struct Route {
     }
     sync_wave();
 
+    constexpr int kAtOnce = 4;  // the compiler's own unrolling is several times the code
+    const int end = group < p.groups ? size : 0;
     Two best{};
-    if (group < p.groups) {
-      for (int i = lane_id() % lanes; i < size; i += lanes)
-        best = BestTwo{}(best, {token.keys[group * (size + 1) + i], kOut});
+    AL_NO_UNROLL
+    for (int first = lane_id() & (lanes - 1); first < end; first += kAtOnce * lanes) {
+      AL_UNROLL
+      for (int n = 0; n < kAtOnce; ++n) {
+        const int i = first + n * lanes;
+        best = BestTwo{}(best, {i < end ? token.keys[group * (size + 1) + i] : kOut, kOut});
+      }
     }
     best = subwarp_reduce<kWaveSize / 2>(best, BestTwo{}, lanes);
-    const uint32_t worth =
-        p.bias && size > 1 ? key_of(value_of(best[0]) + value_of(best[1])) : best[0];
-    int rank = 0;
-    for (int other = 0; other < p.groups; ++other) {
-      const uint32_t theirs = shuffle(worth, other << log2_lanes);
-      rank += theirs > worth || (theirs == worth && other < group);
+    uint32_t worth = p.bias && size > 1 ? key_of(value_of(best[0]) + value_of(best[1])) : best[0];
+    AL_NO_UNROLL
+    for (int n = 0; n < p.top_groups; ++n) {
+      if (first_lane(ballot(worth == wave_max(worth))) >> log2_lanes == group) worth = kOut;
     }
-    const LaneMask kept = ballot(rank < p.top_groups);
+    const LaneMask kept = ballot(worth == kOut);
     AL_UNROLL
     for (int i = 0; i < kCount; ++i) {
       if (!(kept >> (groups[i] << log2_lanes) & 1)) keys[i] = kOut;
     }
   }
 
-  // Lane k gets the k-th best.
+  // Lane k gets the k-th best. Ids are inverted meanwhile, so that the lowest is the largest.
   static AL_DEVICE int choose(const RoutingParams& p, Keys keys) {
     int mine = 0;
     AL_NO_UNROLL
@@ -90,40 +131,40 @@ struct Route {
       uint32_t best = keys[0];
       AL_UNROLL
       for (int i = 1; i < kCount; ++i) best = max(best, keys[i]);
-      const uint32_t overall = wave_max(best);
-      int first = kCount - 1;
+      uint32_t first = ~expert(kCount - 1);
       AL_UNROLL
-      for (int i = kCount - 2; i >= 0; --i) first = keys[i] == best ? i : first;
-      const int chosen = ~wave_max(best == overall ? ~expert(first) : 0);
-      if (lane_id() == k) mine = chosen;
+      for (int i = kCount - 2; i >= 0; --i) first = keys[i] == best ? ~expert(i) : first;
+      const int chosen = token_max(best == token_max(best) ? first : 0);
+      if (lane() == k) mine = chosen;
       AL_UNROLL
-      for (int i = 0; i < kCount; ++i) keys[i] = expert(i) == chosen ? kOut : keys[i];
+      for (int i = 0; i < kCount; ++i) keys[i] = ~expert(i) == chosen ? kOut : keys[i];
     }
-    return mine;
+    return ~mine;
   }
 
   static AL_DEVICE void run(const RoutingParams& p, Shared& shared) {
     constexpr float kLog2E = 1.44269504f;
-    const int row = blockIdx.x * kWaves + wave_id();
-    if (row >= p.tokens) return;
-    Token& token = shared.of_wave[wave_id()];
-    const auto within = [&](int i) { return min(expert(i), p.experts - 1); };
+    const int nth = threadIdx.x / kLanes, place = blockIdx.x * kTokens + nth;
+    if (kLanes == kWaveSize && place >= p.tokens) return;
+    // A spare subwarp still takes part in shuffles.
+    const int row = kLanes == kWaveSize ? place : min(place, p.tokens - 1);
+    Token& token = shared.tokens[nth];
+    const auto pending_logits =
+        PendingRow::fetch(p, {p.logits.at(row, 0), {p.logits.byte_stride[1]}, p.logits.dtype});
+    const auto bias = p.bias ? PendingRow::fetch(p, p.bias) : PendingRow{};
     const bool is_padding = p.is_padding && *p.is_padding.at(row);
-    Floats<kCount> worth{}, scores;
-    if (p.bias)
-      worth = load_any_floats<kCount>(p.bias.dtype, [&](int i) { return p.bias.at(within(i)); });
-    const auto logits =
-        load_any_floats<kCount>(p.logits.dtype, [&](int i) { return p.logits.at(row, within(i)); });
+    const Floats<kCount> logits = pending_logits.get(p.logits.dtype);
+    Floats<kCount> scores;
     if (p.is_softmax) {
       float top = logits[0];
       AL_UNROLL
       for (int i = 1; i < kCount; ++i) top = fmaxf(top, logits[i]);
-      top = value_of(wave_max(key_of(top)));
+      top = value_of(token_max(key_of(top)));
       AL_UNROLL
       for (int i = 0; i < kCount; ++i)
         scores[i] = expert(i) < p.experts ? fast_exp2((logits[i] - top) * kLog2E) : 0;
       if (p.bias || !p.renormalizes)
-        scores = scores * fast_reciprocal(wave_reduce(sum(scores), Sum{}));
+        scores = scores * fast_reciprocal(subwarp_reduce<kLanes>(sum(scores), Sum{}));
     } else {
       AL_UNROLL
       for (int i = 0; i < kCount; ++i)
@@ -131,21 +172,22 @@ struct Route {
     }
 
     // Without a bias the logits have the scores' order, and no ties that rounding makes.
+    const Floats<kCount> worth = p.bias ? scores + bias.get(p.bias.dtype) : logits;
     Keys keys;
     AL_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      keys[i] = expert(i) < p.experts ? key_of(p.bias ? scores[i] + worth[i] : logits[i]) : kOut;
+      keys[i] = expert(i) < p.experts ? key_of(worth[i]) : kOut;
       token.scores[expert(i)] = scores[i];
     }
-    if (p.top_groups < p.groups) keep_best_groups(p, keys, token);
-    const int id = choose(p, keys), k = lane_id();
+    if (kLanes == kWaveSize && p.top_groups < p.groups) keep_best_groups(p, keys, token);
+    const int id = choose(p, keys), k = lane();
     sync_wave();
     float weight = k < p.top_k ? token.scores[id] : 0;
     if (p.renormalizes) {
-      const float total = subwarp_reduce<kMaxChoices>(weight, Sum{}, 2 * p.top_k - 1);
+      const float total = subwarp_reduce<kLanes>(weight, Sum{}, 2 * p.top_k - 1);
       weight *= fast_reciprocal(total + 1e-20f);
     }
-    if (k >= p.top_k) return;
+    if (k >= p.top_k || row != place) return;
     *p.weights.at<float>(row, k) = is_padding ? 0 : weight * p.scale;
     int* const to = p.expert_ids.at<int>(row, k);
     to[0] = is_padding ? -1 : id;
