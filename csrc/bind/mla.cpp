@@ -28,7 +28,7 @@ Plans planning(const Call& call, BumpAllocator& memory, const Requests& requests
     shape.staged_rows = kStagedSegments * shape.blocks() * shape.tile_rows;
     const PlanParams plan = allocate_plan(memory, requests, shape, true);
     call.require(shape.cta_groups + plan.max_work_tiles < kMostInvariantItems,
-                 "with batch_invariant, a call has at most 2^23 requests and tiles of rows, got ",
+                 "with batch_invariant, a call has at most 2^22 requests and tiles of rows, got ",
                  plan.max_work_tiles);
     return {{plan}};
   }

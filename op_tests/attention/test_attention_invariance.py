@@ -67,6 +67,13 @@ def test_a_result_ignores_how_its_prompt_is_cut(device, on_gpu, options):
     assert_same_bits_in_chunks(a, whole, [0, 1, 35, 37, tokens - 1, tokens])
 
 
+def test_the_sign_of_a_zero_ignores_how_its_prompt_is_cut(device):
+    """The first token's keys are one segment, and those of its tile are two."""
+    a = attention_arguments(device, [2049], [2], heads=1, kv_heads=1, batch_invariant=True)
+    a["v_cache"].fill_(-0.0)
+    assert_same_bits_in_chunks(a, run_attention(a), [0, 1, 2])
+
+
 @pytest.mark.parametrize(
     "options",
     [pytest.param({}, marks=pytest.mark.quick), {"window_left": 2300, "cache_dtype": OCP}],

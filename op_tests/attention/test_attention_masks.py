@@ -93,6 +93,16 @@ def test_a_mask_and_a_bias_may_start_anywhere(device, offset):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("offset", [0, pytest.param(3, marks=pytest.mark.quick)])
+def test_a_bias_over_many_tiles(device, on_gpu, dtype, offset):
+    """Later tiles' copies start early. The last row ends where the bias does."""
+    queries = 640 if on_gpu else 20
+    a = attention_arguments(device, [648 - offset] * 8, [queries] * 8, heads=2, kv_heads=1)
+    a["bias"] = torch.randn(1, 2, queries, 648, device=device, dtype=dtype)[..., offset:]
+    run_and_check_attention(a | {"batch_invariant": True})  # which splits no request
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("sm_scale", [0.1, 1.0])
 def test_the_least_number_as_a_bias_hides_a_key(device, dtype, sm_scale):
     a = attention_arguments(device, [300, 300], [40, 1], heads=2, kv_heads=1, sm_scale=sm_scale)

@@ -380,6 +380,8 @@ ROWS = [
     Row("mask-documents", partial(beside_torch, 4, 4096, 4096, document_mask, causal=True)),
     Row("mask-bias", _prompts(partial(random_bias, for_heads=False), _TORCH)),
     Row("mask-bias-heads", _prompts(partial(random_bias, for_heads=True), _TORCH)),
+    Row("mask-bias-odd",
+        partial(beside_torch, 4, 2047, 2047, partial(random_bias, for_heads=False), ("SDPA",))),
     Row("mask-bias-fp32", _prompts(partial(random_bias, for_heads=False, dtype=torch.float32))),
     Row("mask-alibi", partial(beside_torch, 4, 4096, 4096, alibi, causal=True)),
     Row("mask-blocks", partial(beside_torch, 1, 8192, 8192, sparse_blocks, causal=True)),

@@ -10,7 +10,7 @@ constexpr int kMLAMaxLatent = 512, kMLAMaxRope = 64, kMLAMaxValue = 512;
 constexpr int kMLALeastGroup = 16;  // of columns that share a scale; larger groups are multiples
 constexpr int kMLARunRows = 8;      // see kShortRuns
 
-constexpr int kMostInvariantItems = 1 << 23;  // which leaves bits to number their segments
+constexpr int kMostInvariantItems = 1 << 22;  // which leaves bits to number their segments
 constexpr int kStagedSegments = 4;            // see kernels/attention/mla/tiles.h
 
 // The features that only MLA has. With kIrregularRows, an input of a dense call is quantised, but

@@ -129,7 +129,7 @@ class Sm90PrefillConverter {
         convert_rows(shared_.queries[stage], shared_.query_exponents[stage]);
       }
       ptx::fence_async_proxy();
-      shared_.queries_barriers[stage].full.arrive_as_warp();
+      ptx::mbarrier_arrive(shared_.queries_barriers[stage].full.address());
     }
   }
 

@@ -44,6 +44,9 @@ struct Sm90PrefillOfWidth {
   static constexpr int kPieceColumns = Shared::kHasFp8 ? std::min(kColumns, 128) : kColumns;
   // Of P V, before Q K. On an H200, narrow heads gain 1 to 4% from starting their softmax sooner.
   static constexpr int kEarlySteps = kValueSteps / (kValueDim <= 80 ? 4 : 2);
+  // Whether an item's first tile finds its maximum and then speculates too. Narrow heads lose by
+  // it.
+  static constexpr bool kSpeculatesFirst = kKeyDim > 64;
   static constexpr int kFirstTurn = 1;  // a named barrier
   static constexpr bool kConvertsQueries = Shared::kConvertsQueries;
   static constexpr bool kIsInvariant = Policy::kFeatures & kInvariant;
@@ -89,12 +92,14 @@ struct Sm90PrefillOfWidth {
     const int bits = p.k.dtype == DType::kE2M1x2 ? 4 : 8 * sizeof(typename Shared::Stored);
     const auto& steps = p.bias.rows.byte_stride;
     const uint64_t bias_bits = uintptr_t(p.bias.rows.data) | steps[0] | steps[1] | steps[2];
-    const Params params{p,
-                        query_source(p, stream.device, p.key_dim * sizeof(QkElement)),
-                        cache_source(p, stream.device, p.k, p.key_dim * bits / 8),
-                        cache_source(p, stream.device, p.v, p.output.width * bits / 8),
-                        p.soft_cap > 0 ? 1 / p.soft_cap : 0,
-                        p.bias.rows.dtype != DType::kF32 && bias_bits % 16 == 0};
+    const Params params{
+        p,
+        query_source(p, stream.device, p.key_dim * sizeof(QkElement)),
+        cache_source(p, stream.device, p.k, p.key_dim * bits / 8),
+        cache_source(p, stream.device, p.v, p.output.width * bits / 8),
+        p.soft_cap > 0 ? 1 / p.soft_cap : 0,
+        bias_bits % 16 == 0,
+        p.bias && p.bias.rows.dtype != DType::kF32 && p.soft_cap == 0 && !p.alibi.slopes};
     launch_kernel<Sm90PrefillOfWidth>({p.schedule.shape.blocks()}, params, stream);
   }
 
@@ -110,21 +115,25 @@ struct Sm90PrefillOfWidth {
         if (is_new_item) begin_item();
         const bool speculates = !is_new_item && may_speculate();
         Scores scores;
-        BlockMask mask;
         bool is_plain, is_done;
         do {
           keys_.advance(), values_.advance();
           shared_.values_barriers[values_.stage].full.wait(values_.parity);
-          mask = begin_tile();
+          fence_gathered();
           await_turn();
           issue_pv<0, kEarlySteps>();
           issue_qk(scores);
           issue_pv<kEarlySteps, kValueSteps>();
           pass_turn();
-          if (!Shared::kHasOptions) read_flags();
-          is_plain = speculates && is_unchanged();
-          ptx::wgmma_wait<1>();
-          ptx::pin(scores);
+          read_flags();
+          is_plain = speculates && (Shared::kHasOptions || is_unchanged());
+          if (Shared::kHasOptions && !Shared::kHasFp8 && flags_ & KeyTile::kIsOnlyBiased) {
+            add_only_bias(scores);
+          } else if (Shared::kHasOptions && !is_unchanged()) {
+            modify_and_mask(scores);
+          } else {
+            wait_for_qk(scores);
+          }
           is_done = is_plain && (release_keys(), speculative_softmax(scores));
         } while (is_done && !(flags_ & KeyTile::kIsLast));
         if (!is_plain && speculates && is_only_capped() && speculative_softmax<true>(scores)) {
@@ -132,15 +141,22 @@ struct Sm90PrefillOfWidth {
           continue;
         }
         if (!is_plain) {
-          modify_and_mask(mask, scores);
-          is_done = speculates && speculative_softmax(scores);
+          if (!Shared::kHasOptions) modify_and_mask(scores);
+          release_keys();
         }
-        if (is_done) continue;
+        const Results results = is_new_item ? finish_rows() : Results{};
+        if (is_new_item) softmax_ = {}, has_output_ = false;
+        if (!is_plain && !(flags_ & KeyTile::kIsEnd) && (kSpeculatesFirst || !is_new_item)) {
+          for (int r = 0; r < 2 && is_new_item; ++r)
+            softmax_[r].update_max(largest(scores[r]), scale_log2(r));
+          is_done = may_speculate() && speculative_softmax(scores);
+        }
 
         // The softmax comes first, since P takes half the registers of the scores.
-        const Results results = is_new_item ? finish_rows() : Results{};
-        wait_for_pv();
-        flags_& KeyTile::kIsEnd ? void(probs_ = {}) : exact_softmax(scores, is_new_item);
+        if (!is_done) {
+          wait_for_pv();
+          flags_& KeyTile::kIsEnd ? void(probs_ = {}) : exact_softmax(scores, is_new_item);
+        }
         if (is_new_item && items_ > 1) store_results(results);
         if (flags_ & KeyTile::kIsEnd) break;
         sync_wave();  // without which ptxas takes the loop to be divergent
@@ -223,18 +239,14 @@ struct Sm90PrefillOfWidth {
     AL_DEVICE float scale_log2(int r) const { return scale_log2_[kConvertsQueries ? r : 0]; }
 
     // The fence after cp.async is also for the values that have been waited for.
-    AL_DEVICE BlockMask begin_tile() {
-      const bool must_fence = !Shared::Keys::kIsWidened && !p_.keys.box_rows;
-      if (must_fence || Shared::kHasOptions)
-        shared_.keys_barriers[keys_.stage].full.wait(keys_.parity);
-      if (must_fence) ptx::fence_async_proxy();
-      if (!Shared::kHasOptions) return {};
-      read_flags();
-      return is_unchanged() ? BlockMask{} : modifier().prepare();
+    AL_DEVICE void fence_gathered() const {
+      if (Shared::Keys::kIsWidened || p_.keys.box_rows) return;
+      shared_.keys_barriers[keys_.stage].full.wait(keys_.parity);
+      ptx::fence_async_proxy();
     }
 
     AL_DEVICE void issue_qk(Scores& scores) const {
-      if (!Shared::kHasOptions) shared_.keys_barriers[keys_.stage].full.wait(keys_.parity);
+      shared_.keys_barriers[keys_.stage].full.wait(keys_.parity);
       const Descriptor keys = shared_.keys[keys_.stage].descriptor();
       // `uniform` keeps these descriptors from being hoisted into registers.
       const Descriptor queries = shared_.queries[uniform(query_stage_)].descriptor();
@@ -289,17 +301,35 @@ struct Sm90PrefillOfWidth {
       ptx::mbarrier_arrive(query_barriers().empty.address(), flags_ & KeyTile::kIsLast);
     }
 
-    AL_DEVICE void modify_and_mask(const BlockMask& mask, Scores& scores) {
+    static AL_DEVICE void wait_for_qk(Scores& scores) {
+      ptx::wgmma_wait<1>();
       ptx::pin(scores);
+    }
+
+    // Each branch that this leaves out would cost some 50 cycles.
+    AL_DEVICE void add_only_bias(Scores& scores) const {
+      const int first_key = read_metadata(&shared_.key_tiles[keys_.stage].at);
+      const auto bias =
+          modifier().template bias<X>(first_key + lane_id() % Shared::kBlocks * kBlockRows);
+      const Floats<2> factors = bias_factors();
+      wait_for_qk(scores);
+      bias.add(factors, scores);
+    }
+
+    AL_DEVICE Floats<2> bias_factors() const {
+      return {fast_reciprocal(scale_log2(0) * kLn2), fast_reciprocal(scale_log2(1) * kLn2)};
+    }
+
+    // With options, Q K is still running, which hides their loads.
+    AL_DEVICE void modify_and_mask(Scores& scores) {
       const Modifier tile = modifier();
+      const BlockMask mask = Shared::kHasOptions ? tile.prepare() : BlockMask{};
+      Shared::kHasOptions ? wait_for_qk(scores) : ptx::pin(scores);
       if (flags_ & KeyTile::kIsModified) {
-        tile.apply(
-            mask, [&](int r) { return score_scale(r); },
-            {scale_log2(0) * kLn2, scale_log2(1) * kLn2}, scores);
+        tile.apply(mask, [&](int r) { return score_scale(r); }, bias_factors(), scores);
       }
       if (flags_ & KeyTile::kNeedsMask)
         tile.hide(Shared::kHasOptions ? mask : tile.prepare(), scores);
-      release_keys();
     }
 
     // The bet is lost from the start while a row has seen no key. A warp's rows win or lose it
@@ -341,7 +371,6 @@ struct Sm90PrefillOfWidth {
     }
 
     AL_DEVICE void exact_softmax(Scores& scores, bool is_new_item) {
-      if (is_new_item) softmax_ = {}, has_output_ = false;
       const Floats<2> factors{softmax_[0].update(scores[0], scale_log2(0)),
                               softmax_[1].update(scores[1], scale_log2(1))};
       AL_UNROLL
@@ -374,16 +403,23 @@ struct Sm90PrefillOfWidth {
       }
     }
 
+    AL_DEVICE Packed<X, 8> as_if_folded(const Packed<X, 8>& run) const {
+      if constexpr (kIsInvariant)
+        return without_negative_zeros(run, p_.schedule.shape.log2_segment);
+      return run;
+    }
+
     // Results pass through shared memory, so that 8 lanes store 128 bytes of one row.
     AL_DEVICE void store_results(Results results) {
-      if constexpr (kIsInvariant) {
-        if (uniform(must_fold(p_, item(1)))) {
-          fold(results);
-          if (uniform(item(1).is_continued)) return;
-        }
-      }
       const int thread = ptx::opaque(threadIdx.x), lane = thread % kWaveSize,
                 first_row = first_row_of(thread);
+      if constexpr (kIsInvariant) {
+        if (!ballot(first_row < tile(1).rows)) return;
+        if (ballot(must_fold(p_, item(1)) && !is_its_own_fold(p_, item(1)))) {
+          fold(results);
+          if (ballot(item(1).is_continued)) return;
+        }
+      }
       const CtaTile done = tile(1);
       const int my_row = first_row + lane % Layout::kRows;
       const RowOutput place = done.output(p_, my_row);
@@ -433,7 +469,7 @@ struct Sm90PrefillOfWidth {
             AL_UNROLL
             for (int i = 0; i < kAtOnce; ++i) {
               if ((first + i) * 4 < rows_left && column < columns_left)
-                store_run(to[first + i], column, runs[i]);
+                store_run(to[first + i], column, as_if_folded(runs[i]));
             }
           }
         }

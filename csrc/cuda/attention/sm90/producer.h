@@ -88,6 +88,7 @@ class Sm90PrefillProducer {
       options[row] = {
           Mask::range(p_, tile, row),
           Mask::has_list(p_) ? uint32_t(Mask::words(p_, tile, row) - p_.lists.words) : 0,
+          ScoreMod::has_alibi(p_) ? ScoreMod::alibi_slope(p_, tile, row) : 0,
           ScoreMod::has_bias(p_) ? ScoreMod::bias_row(p_, tile, row) : nullptr};
     }
   }
@@ -123,7 +124,8 @@ class Sm90PrefillProducer {
     for (int row = 0; row < Queries::kRows && rows > 0; row += kBlockRows) {
       const int left = rows - first - row;
       if (!p_.queries.box_rows || (left > 0 && left < kBlockRows)) {
-        gather(queries, row, p_.queries, tile.query_address(p_, first + row + lane_id()));
+        list_rows(queries, row, tile.query_address(p_, first + row + lane_id()));
+        gather(queries, row, p_.queries, false);
         has_gathered = true;
         continue;
       }
@@ -139,7 +141,7 @@ class Sm90PrefillProducer {
       }
     }
     if (has_gathered) finish_gather();
-    landed.arrive_as_warp();
+    ptx::mbarrier_arrive(landed.address());
   }
 
   // For queries whose load must wait for a stage, or for a gather before it.
@@ -181,8 +183,14 @@ class Sm90PrefillProducer {
         const uint32_t valid = find_places(source, key_of, located, at);
         const bool is_cut = ~valid || !unmasked.holds_all(run.first, kBlockRows);
         const bool wants_item = !is_early && left == min(tiles, kTilesToFindItem);
+        // An item's first tile shares its room for a bias with the results of the item before.
+        const bool is_run = Shared::kHasOptions && !Mask::has_list(p_) && left < tiles;
+        const bool follows = is_run && left < tiles - 1;
         const uint32_t flags =
-            (ballot(is_cut) ? KeyTile::kIsCut : 0) |
+            (is_run && left > 1 ? KeyTile::kIsFollowed : 0) | (follows ? KeyTile::kFollows : 0) |
+            (ballot(is_cut)                ? KeyTile::kIsCut
+             : follows && p_.has_only_bias ? KeyTile::kIsOnlyBiased
+                                           : 0) |
             (Mask::kIsCustom && ballot(run.is_partial) ? KeyTile::kIsPartial : 0) |
             (ScoreMod::is_active(p_) ? KeyTile::kIsModified : 0) |
             (left == 1 ? KeyTile::kIsLast : 0) | (wants_item ? KeyTile::kWantsItem : 0);
@@ -261,12 +269,20 @@ class Sm90PrefillProducer {
       }
       if (gathered) {
         const char* const head = cache.at(0, 0, located.kv_head);
+        Array<RowIndex, kBlocks> places;  // all first, so that their chains overlap
+        AL_UNROLL
+        for (int i = 0; i < kBlocks; ++i) places[i] = located.places[i * kBlockRows + lane_id()];
+        AL_UNROLL
+        for (int i = 0; i < kBlocks; ++i) {
+          const int64_t offset = cache.at(places[i].outer, places[i].inner, 0) - cache.data;
+          if (gathered >> i & 1)
+            list_rows(tiles[at.stage], i * kBlockRows, places[i] ? head + offset : nullptr);
+        }
+        const bool is_whole =
+            !ballot(~valid) && source.chunks == Tile::kLoadedSubtiles * kLanesPerRow;
         AL_NO_UNROLL
-        for (int block = 0; block < kBlocks; ++block) {
-          if (!(gathered >> block & 1)) continue;
-          const RowIndex place = located.places[block * kBlockRows + lane_id()];
-          const int64_t offset = cache.at(place.outer, place.inner, 0) - cache.data;
-          gather(tiles[at.stage], block * kBlockRows, source, place ? head + offset : nullptr);
+        for (int i = 0; i < kBlocks; ++i) {
+          if (gathered >> i & 1) gather(tiles[at.stage], i * kBlockRows, source, is_whole);
         }
         // Without TMA this warp has no time to wait, so the consumers fence.
         Tile::kIsWidened || !source.box_rows ? ptx::hold_for_copies(landed.address())
@@ -323,19 +339,24 @@ class Sm90PrefillProducer {
     }
   }
 
-  // Fills a block from row `first` on. Lane l brings the address of the l-th, or null for zeros.
+  static constexpr int kLanesPerRow = 8, kAtOnce = kWaveSize / kLanesPerRow;
+  static constexpr int kPasses = kBlockRows / kAtOnce;
+  using Addresses = Array<const char*, kPasses>;
+
+  // For the block from row `first` on, lane l brings the address of the l-th, or null for zeros.
+  // They change lanes in the block itself, which takes fewer instructions than shuffles.
   template <class Tile>
-  static AL_DEVICE void gather(Tile& tile, int first, const RowSource& source,
-                               const char* address) {
-    constexpr int kLanesPerRow = 8, kAtOnce = kWaveSize / kLanesPerRow;
+  static AL_DEVICE void list_rows(Tile& tile, int first, const char* address) {
     const uint32_t lane = Shared::kHasNvfp4 ? ptx::opaque(threadIdx.x) % kWaveSize : lane_id();
-    const int my_row = lane / kLanesPerRow, part = lane % kLanesPerRow;
-    const uint32_t valid = ballot(address != nullptr) >> my_row;
-    // The addresses change lanes in the block itself, which takes fewer instructions than shuffles.
-    constexpr int kPasses = kBlockRows / kAtOnce;
-    using Addresses = Array<const char*, kPasses>;
     char* const table = tile.bytes + Tile::kLandingOffset + first * Tile::kRowBytes;
     reinterpret_cast<Addresses*>(table)[lane % kAtOnce][lane / kAtOnce] = address;
+  }
+
+  // Fills such a block. If it `is_whole`, no part of it is zeros.
+  template <class Tile>
+  static AL_DEVICE void gather(Tile& tile, int first, const RowSource& source, bool is_whole) {
+    const uint32_t lane = Shared::kHasNvfp4 ? ptx::opaque(threadIdx.x) % kWaveSize : lane_id();
+    const int my_row = lane / kLanesPerRow, part = lane % kLanesPerRow;
     sync_wave();
     Array<Array<uint32_t, 4>, kPasses / 2> words;
     AL_UNROLL
@@ -344,20 +365,26 @@ class Sm90PrefillProducer {
     const Addresses from = bit_cast<Addresses>(words);
     sync_wave();
     const uint32_t corner = tile.landing(first) + SmemTileSw128::offset(my_row, part);
-    const auto copy = [&](int subtile) {
-      const uint32_t exists = subtile * kLanesPerRow + part < source.chunks ? valid : 0;
+    const auto copy = [&](int subtile, bool exists) {
+      const bool is_inside = subtile * kLanesPerRow + part < source.chunks;
       AL_UNROLL
       for (int row = 0; row < kBlockRows; row += kAtOnce) {
         ptx::copy_16_async(
             (corner ^ row % 8 * 16) + row * Tile::kRowBytes + subtile * Tile::kSubtileBytes,
-            from[row / kAtOnce] + part * 16 + subtile * Tile::kRowBytes, exists >> row & 1);
+            from[row / kAtOnce] + part * 16 + subtile * Tile::kRowBytes,
+            exists || (is_inside && from[row / kAtOnce]));
       }
     };
     constexpr int kUnrolled = Tile::kLoadedSubtiles > 4 ? 2 : Tile::kLoadedSubtiles;
-    AL_NO_UNROLL
-    for (int subtile = 0; subtile < Tile::kLoadedSubtiles; subtile += kUnrolled) {
-      AL_UNROLL
-      for (int i = 0; i < kUnrolled; ++i) copy(subtile + i);
+    if (is_whole) {
+      AL_NO_UNROLL
+      for (int subtile = 0; subtile < Tile::kLoadedSubtiles; subtile += kUnrolled) {
+        AL_UNROLL
+        for (int i = 0; i < kUnrolled; ++i) copy(subtile + i, true);
+      }
+    } else {
+      AL_NO_UNROLL
+      for (int subtile = 0; subtile < Tile::kLoadedSubtiles; ++subtile) copy(subtile, false);
     }
   }
 

@@ -7,7 +7,7 @@
 #include <ptx/core.h>
 #include <ptx/words.h>
 
-#include "attention/sm90/shared.h"
+#include "attention/sm90/bias.h"
 
 namespace aiter_like {
 
@@ -32,7 +32,7 @@ struct Sm90PrefillScores {
   uint32_t flags;
   int first_row;  // this lane's other is 8 rows on
 
-  // Starts the loads from global memory, if there are any.
+  // All that does not need the scores.
   AL_DEVICE BlockMask prepare() const {
     const int block = lane_id() % kBlocks;
     const bool is_reader = lane_id() < KeyTile::kReaders;
@@ -51,22 +51,19 @@ struct Sm90PrefillScores {
       }
     }
     if constexpr (Shared::kHasOptions) {
-      if (ScoreMod::has_bias(p)) {
-        has_plain_bias()  ? start_plain_bias(mask)
-        : has_wide_bias() ? start_bias<float>(mask, 0)
-                          : start_bias<X>(mask, 0);
-      }
       AL_UNROLL
       for (int r = 0; r < 2; ++r) {
         if (flags & KeyTile::kIsPartial && valid)
           mask.listed[r] = Mask::word(p, p.lists.words + options[row(r)].words, at, first_key);
       }
+      if (!(flags & KeyTile::kFollows)) with_bias(mask, [](const auto& bias) { bias.start(0); });
     }
     return mask;
   }
 
-  // A cap leaves tanh alone. `score_scale` is that of Q K, and `scale` that of what this leaves.
-  AL_DEVICE void apply(const BlockMask& mask, auto score_scale, const Floats<2>& scale,
+  // A cap leaves tanh alone. `score_scale` is that of Q K, and `factors` undo that of what this
+  // leaves.
+  AL_DEVICE void apply(const BlockMask& mask, auto score_scale, const Floats<2>& factors,
                        Scores& scores) const {
     if (p.inverse_cap > 0) {
       AL_UNROLL
@@ -78,12 +75,8 @@ struct Sm90PrefillScores {
       }
     }
     if constexpr (Shared::kHasOptions) {
-      if (ScoreMod::has_alibi(p)) add_alibi(mask, scale, scores);
-      if (ScoreMod::has_bias(p)) {
-        has_plain_bias()  ? add_plain_bias(scale, scores)
-        : has_wide_bias() ? add_bias<float>(mask, scale, scores)
-                          : add_bias<X>(mask, scale, scores);
-      }
+      if (ScoreMod::has_alibi(p)) add_alibi(mask, factors, scores);
+      with_bias(mask, [&](const auto& bias) { bias.add(factors, scores); });
     }
   }
 
@@ -116,126 +109,37 @@ struct Sm90PrefillScores {
   AL_DEVICE int row(int r) const { return first_row + 8 * r; }
   AL_DEVICE CtaTile tile() const { return CtaTile::of(p, item, 1); }
 
-  AL_DEVICE void add_alibi(const BlockMask& mask, const Floats<2>& scale, Scores& scores) const {
-    const CtaTile now = tile();
-    AL_UNROLL
-    for (int block = 0; block < kBlocks; ++block) {
-      const int first_key = shuffle(mask.first_key, block);
-      AL_UNROLL
-      for (int r = 0; r < 2; ++r) {
-        ScoreMod::template add_alibi<Layout, kPerBlock>(p, now, row(r), first_key, scale[r],
-                                                        scores[r], block * kPerBlock);
-      }
-    }
-  }
-
-  // Read straight into the accumulator's layout, a bias would take eight lines for each load. So a
-  // warp copies its rows to shared memory, in whole chunks of 16 bytes, wherever in one a row
-  // starts. There is room for a tile's 16-bit bias, and fp32 takes two rounds.
-  AL_DEVICE bool has_wide_bias() const { return p.bias.rows.dtype == DType::kF32; }
-
-  template <class T>
-  static constexpr int kBlocksInRound = std::max<int>(kBlocks * 2 / sizeof(T), 1);
-
-  template <class T>
-  AL_DEVICE char* staged_bias(int block, int r) const {
-    return shared.staging[wave_id()].bytes +
-           (block % kBlocksInRound<T> * Layout::kRows + Layout::row(r)) * Shared::kBiasPitch *
-               sizeof(T);
-  }
-
-  AL_DEVICE int bias_skew(int r) const { return uintptr_t(options[row(r)].bias) % 16; }
-
-  template <class T>
-  AL_DEVICE void start_bias(const BlockMask& mask, int first_block) const {
-    constexpr int kBlockBytes = kBlockRows * sizeof(T), kCount = kBlocksInRound<T>;
-    const int part = lane_id() % 4;
-    sync_wave();
-    AL_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const char* const bias = options[row(r)].bias;
-      const int skew = bias_skew(r), end = bias ? item.keys * int(sizeof(T)) + skew : 0;
-      const auto copy = [&](int block, int first_key, int offset) {
-        const int from = first_key * int(sizeof(T)) + offset;
-        ptx::copy_up_to_16_async(ptx::shared_address(staged_bias<T>(block, r)) + offset,
-                                 bias - skew + from, min(max(end - from, 0), 16));
-      };
-      AL_UNROLL
-      for (int block = first_block; block < first_block + kCount; ++block) {
-        const int first_key = shuffle(mask.first_key, block);
-        AL_UNROLL
-        for (int offset = 0; offset < kBlockBytes; offset += 64)
-          copy(block, first_key, offset + part * 16);
-      }
-      if (skew && uint32_t(part - first_block) < kCount) copy(part, mask.first_key, kBlockBytes);
-    }
-    ptx::commit_copies();
-  }
-
-  // The same in fewer instructions, for aligned 16-bit rows whose keys all exist.
-  AL_DEVICE bool has_plain_bias() const {
-    if (Shared::kHasFp8 && Shared::Values::kSubtiles > 2)
-      return false;  // it has no registers to spare
-    return p.has_aligned_bias && !(flags & KeyTile::kIsCut);
-  }
-
-  AL_DEVICE void start_plain_bias(const BlockMask& mask) const {
-    const int offset = lane_id() % 4 * 16;
-    const Array<const char*, 2> rows{options[row(0)].bias, options[row(1)].bias};
-    Array<uint32_t, kBlocks> firsts;  // all first: shuffles would queue behind copies
-    AL_UNROLL
-    for (int block = 0; block < kBlocks; ++block)
-      firsts[block] = shuffle(mask.first_key, block) * sizeof(X) + offset;
-    sync_wave();
+  AL_DEVICE void add_alibi(const BlockMask& mask, const Floats<2>& factors, Scores& scores) const {
+    Floats<2> slopes;
+    Array<Floats<kBlocks>, 2> starts;
     AL_UNROLL
     for (int i = 0; i < 2 * kBlocks; ++i) {
-      ptx::copy_16_async(ptx::shared_address(staged_bias<X>(i / 2, i % 2)) + offset,
-                         rows[i % 2] + firsts[i / 2], rows[0]);
+      const int r = i % 2, block = i / 2;
+      slopes[r] = options[row(r)].slope * factors[r];
+      starts[r][block] =
+          shuffle(mask.first_key, block) + Layout::lane_key() - tile().position(p, row(r));
     }
-    ptx::commit_copies();
-  }
-
-  AL_DEVICE void add_plain_bias(const Floats<2>& scale, Scores& scores) const {
-    constexpr int kPitch = Shared::kBiasPitch * sizeof(X);
-    const Floats<2> factors{fast_reciprocal(scale[0]), fast_reciprocal(scale[1])};
-    const uint32_t mine = ptx::shared_address(&shared.staging[wave_id()]) +
-                          lane_id() % 16 * kPitch + lane_id() / 16 * 16;
-    ptx::wait_for_copies<0>();
-    sync_wave();
-    AL_UNROLL
-    for (int step = 0; step < 2 * kBlocks; ++step) {
-      const auto pairs = ptx::ldmatrix(mine + step / 2 * Layout::kRows * kPitch + step % 2 * 32);
+    const auto add = [&](bool is_symmetric) {
       AL_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        float& score = scores[i / 2 % 2][step * 4 + i / 4 * 2 + i % 2];
-        score = fmaf(unpack_pair(X{}, pairs[i / 2])[i % 2], factors[i / 2 % 2], score);
+      for (int i = 0; i < 2 * kBlocks; ++i) {
+        ScoreMod::template add_distances<Layout, kPerBlock>(
+            slopes[i % 2], starts[i % 2][i / 2], is_symmetric, scores[i % 2], i / 2 * kPerBlock);
       }
-    }
-    sync_wave();
+    };
+    p.alibi.is_symmetric ? add(true) : add(false);
   }
 
   template <class T>
-  AL_DEVICE void add_bias(const BlockMask& mask, const Floats<2>& scale, Scores& scores) const {
-    AL_UNROLL
-    for (int block = 0; block < kBlocks; ++block) {
-      if (block % kBlocksInRound<T> == 0) {
-        if (block > 0) start_bias<T>(mask, block);
-        ptx::wait_for_copies<0>();
-        sync_wave();
-      }
-      AL_UNROLL
-      for (int r = 0; r < 2; ++r) {
-        const T* const bias = reinterpret_cast<const T*>(staged_bias<T>(block, r) + bias_skew(r)) +
-                              Layout::lane_key();
-        const float factor = fast_reciprocal(scale[r]);
-        AL_UNROLL
-        for (int i = 0; i < kPerBlock; ++i) {
-          float& score = scores[r][block * kPerBlock + i];
-          score = fmaf(widen(bias[Layout::key(i)]), factor, score);
-        }
-      }
-    }
-    sync_wave();
+  AL_DEVICE Sm90PrefillBias<T, Shared> bias(int first_key) const {
+    const uint32_t thread = ptx::opaque(threadIdx.x), warp = thread / kWaveSize;
+    const auto* const rows = options + warp % (4 * Shared::kQueryTiles) * Layout::kRows;
+    return {p, shared.staging[warp].bytes, thread % kWaveSize, rows, item, first_key, flags};
+  }
+
+  AL_DEVICE void with_bias(const BlockMask& mask, auto use) const {
+    if (!ScoreMod::has_bias(p)) return;
+    p.bias.rows.dtype == DType::kF32 ? use(bias<float>(mask.first_key))
+                                     : use(bias<X>(mask.first_key));
   }
 };
 

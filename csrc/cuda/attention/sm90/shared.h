@@ -19,7 +19,8 @@ struct RowSource {
 struct Sm90PrefillParams : AttentionParams {
   RowSource queries, keys, values;
   float inverse_cap;
-  bool has_aligned_bias;  // of 16 bits, whose rows start at multiples of 16 bytes
+  bool has_aligned_bias;  // whose rows start at multiples of 16 bytes
+  bool has_only_bias;     // of 16 bits, with no cap or ALiBi
 };
 
 // An operand of wgmma, as subtiles of 128 bytes a row, one after another. If it is Stored in fewer
@@ -61,10 +62,13 @@ struct alignas(8) KeyTile {
     kIsCut = 1 << 0,      // by a row's range, or by keys that do not exist
     kIsPartial = 1 << 1,  // by a list's bits
     kNeedsMask = kIsCut | kIsPartial,
-    kIsModified = 1 << 2,  // by a soft cap or a bias
-    kIsLast = 1 << 3,      // of its item
-    kWantsItem = 1 << 4,   // once it is on its way, it is time to find the next item
-    kIsEnd = 1 << 5,       // there is no tile
+    kIsModified = 1 << 2,    // by a soft cap or a bias
+    kIsLast = 1 << 3,        // of its item
+    kWantsItem = 1 << 4,     // once it is on its way, it is time to find the next item
+    kIsEnd = 1 << 5,         // there is no tile
+    kIsFollowed = 1 << 6,    // by the keys just before its own, whose bias may be copied meanwhile
+    kFollows = 1 << 7,       // such a tile
+    kIsOnlyBiased = 1 << 8,  // it follows, and a 16-bit bias is all that changes its scores
   };
 
   struct Block {
@@ -135,6 +139,7 @@ struct Sm90PrefillShared {
   struct RowOptions {
     typename Policy::Mask::Range range;
     uint32_t words;  // where its bits start in the lists
+    float slope;     // of ALiBi
     const char* bias;
   };
 
@@ -185,9 +190,10 @@ struct Sm90PrefillShared {
 
   // For the block's first four threads.
   AL_DEVICE void init_barriers() {
-    const auto init = [](TileBarriers& barriers, bool is_converted, int consumers) {
-      if (is_converted) barriers.landed.init(1);
-      barriers.full.init(is_converted ? 4 : 1);
+    // Threads that share queries arrive one by one, which racecheck can follow.
+    const auto init = [](TileBarriers& barriers, int each_warp, bool is_converted, int consumers) {
+      if (is_converted) barriers.landed.init(each_warp);
+      barriers.full.init(is_converted ? 4 * each_warp : each_warp);
       barriers.empty.init(consumers);
     };
     const int i = threadIdx.x;
@@ -195,10 +201,10 @@ struct Sm90PrefillShared {
     if (i < kLocatedTiles)
       located_barriers[i].full.init(kWaveSize), located_barriers[i].empty.init(2 * kWaveSize);
     if (i < kQueryStages)
-      init(queries_barriers[i], kConvertsQueries, kConsumers / kQueryTiles * kWarpgroup);
+      init(queries_barriers[i], kWaveSize, kConvertsQueries, kConsumers / kQueryTiles * kWarpgroup);
     if (i < kKeyStages)
-      init(keys_barriers[i], Keys::kIsWidened, 4 * kConsumers * KeyTile::kReaders);
-    if (i < kValueStages) init(values_barriers[i], Values::kIsWidened, 4 * kConsumers);
+      init(keys_barriers[i], 1, Keys::kIsWidened, 4 * kConsumers * KeyTile::kReaders);
+    if (i < kValueStages) init(values_barriers[i], 1, Values::kIsWidened, 4 * kConsumers);
     ptx::fence_async_proxy();
   }
 };

@@ -53,18 +53,27 @@ struct ScoreMod {
     }
   }
 
+  static AL_DEVICE float alibi_slope(const auto& p, const CtaTile& tile, int row) {
+    return *p.alibi.slopes.template at<float>(max(tile.request, 0), tile.query(p, row).head);
+  }
+
   template <class Layout, int kCount>
   static AL_DEVICE void add_alibi(const auto& p, const CtaTile& tile, int row, int first_key,
                                   float scale, auto& scores, int first = 0) {
-    const float given =
-        *p.alibi.slopes.template at<float>(max(tile.request, 0), tile.query(p, row).head);
-    const float slope = given * fast_reciprocal(scale);
-    const float start = first_key + Layout::lane_key() - tile.position(p, row);
+    add_distances<Layout, kCount>(alibi_slope(p, tile, row) * fast_reciprocal(scale),
+                                  first_key + Layout::lane_key() - tile.position(p, row),
+                                  p.alibi.is_symmetric, scores, first);
+  }
+
+  // `start` is how far this lane's first key lies ahead of the query.
+  template <class Layout, int kCount>
+  static AL_DEVICE void add_distances(float slope, float start, bool is_symmetric, auto& scores,
+                                      int first) {
     AL_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const float distance = start + Layout::key(i);
       scores[first + i] =
-          fmaf(slope, p.alibi.is_symmetric ? -fabsf(distance) : distance, scores[first + i]);
+          fmaf(slope, is_symmetric ? -fabsf(distance) : distance, scores[first + i]);
     }
   }
 

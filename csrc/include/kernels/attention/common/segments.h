@@ -7,16 +7,16 @@
 
 namespace aiter_like {
 
-// A segment has 2^log2_shortest keys, or a sixteenth of the power of two below it if that is more.
+// A segment has 2^log2_shortest keys, or 1/32 of the power of two below it if that is more.
 struct Segments {
   int log2_shortest;
 
-  AL_DEVICE int log2_keys(int key) const { return max(27 - __clz(key), log2_shortest); }
+  AL_DEVICE int log2_keys(int key) const { return max(26 - __clz(key), log2_shortest); }
   AL_DEVICE int begin(int key) const { return key >> log2_keys(key) << log2_keys(key); }
   AL_DEVICE int end(int key) const { return begin(key) + (1 << log2_keys(key)); }
 
   AL_DEVICE int index(int key) const {
-    return (log2_keys(key) - log2_shortest) * 16 + (key >> log2_keys(key));
+    return (log2_keys(key) - log2_shortest) * 32 + (key >> log2_keys(key));
   }
 };
 
@@ -87,6 +87,19 @@ struct FoldState {
 // not continued. Other results are stored as ever.
 AL_DEVICE bool must_fold(const AttentionCore& p, const WorkItem& segment) {
   return p.schedule.shape.log2_segment && segment.partial < 0;
+}
+
+// Folding a row's only segment changes nothing but -0, unless there is a sink.
+AL_DEVICE bool is_its_own_fold(const AttentionCore& p, const WorkItem& segment) {
+  return !segment.is_resumed && !segment.is_continued && !p.output.fold_sinks;
+}
+
+template <class X>
+AL_DEVICE Packed<X, 8> without_negative_zeros(Packed<X, 8> run, bool applies) {
+  constexpr uint32_t kMagnitudes = 0x7FFF7FFF;
+  for (uint32_t& pair : run.word)
+    pair &= ((pair & kMagnitudes) + kMagnitudes) | (applies ? kMagnitudes : ~0u);
+  return run;
 }
 
 // Folds at least 16 values of a row, in any layout, and returns what takes the place of `result`.

@@ -28,9 +28,9 @@ class MlaTiles {
     WorkItem part = p.schedule.items[has_segments(p) ? item & (kMostInvariantItems - 1) : item];
     if (has_segments(p)) [[unlikely]] {
       const Segments all{shape.log2_segment};
-      const int index = uint32_t(item) / kMostInvariantItems, octave = max(index / 16 - 1, 0);
+      const int index = uint32_t(item) / kMostInvariantItems, octave = max(index / 32 - 1, 0);
       const int before = max(index - all.index(part.key_begin), 0);
-      const int begin = (index - 16 * octave) << (octave + all.log2_shortest);
+      const int begin = (index - 32 * octave) << (octave + all.log2_shortest);
       part = segment_at(p, part, max(begin, part.key_begin));
       if (part.is_continued)
         part.next = item + (all.index(part.key_end) - index) * kMostInvariantItems;
