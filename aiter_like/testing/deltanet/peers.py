@@ -4,6 +4,7 @@ A prefill peer is spared what vLLM launches around it. It gets dense inputs and 
 except for FlashKDA, normalised queries and keys and activated gates.
 """
 
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -21,6 +22,7 @@ from aiter_like.testing.deltanet.cases import Arguments
 _FLA = "vllm.third_party.flash_linear_attention.ops"
 _KIMI = "vllm.models.kimi_k3.nvidia.ops.third_party.kda"
 _FLASH_KDA = "_flashkda_C.abi3.so"
+_Prepare = Callable[[Arguments], Work | dict[str, Work]]
 
 
 def _in_vllm(path: str) -> Path | None:
@@ -114,11 +116,12 @@ def peers_for(a: Arguments) -> tuple[Peer, ...]:
     is_kda, is_prefill = a["g"].dim() == 3, "qo_indptr" in a
     if is_kda and is_prefill:
         return tuple(peer("FlashKDA", _flash_kda, a)) if _in_vllm(_FLASH_KDA) else ()
-    triton, flashinfer = {
+    kernels: dict[tuple[bool, bool], tuple[_Prepare, _Prepare]] = {
         (False, False): (_triton_decode, _flashinfer_decode),
         (True, False): (_triton_kda_decode, _flashinfer_kda_decode),
         (False, True): (_triton_prefill, _flashinfer_prefill),
-    }[is_kda, is_prefill]
+    }
+    triton, flashinfer = kernels[is_kda, is_prefill]
     peers = peer("FLA", triton, a) if _in_vllm("triton_utils") else []
     if torch.version.cuda and torch.cuda.get_device_capability() >= (9, 0):
         peers.append(Peer("flashinfer", "flashinfer", partial(flashinfer, a)))

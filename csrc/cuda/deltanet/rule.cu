@@ -1,6 +1,7 @@
 #include "kernels/deltanet/dispatch.h"
 #if AL_HOPPER_KERNELS
-#include "deltanet/sm90/fused.h"
+#include "deltanet/sm90/in_turns.h"
+#include "deltanet/sm90/pipelined.h"
 #endif
 
 namespace aiter_like {
@@ -8,13 +9,14 @@ namespace aiter_like {
 template <class X, bool kPerChannel>
 struct DeltaKernels {
   static constexpr int kHeadGateBlocks = AL_ARCH < 90 ? 4 : 5;  // 5 spills on sm80
-  using Save = SaveChunks<X, kPerChannel, kPerChannel ? 2 : kHeadGateBlocks>;
 #if AL_HOPPER_KERNELS
-  using Scan = ScanChunks<X, kPerChannel, WarpgroupProducts<X>, 3, 1>;
-  using Fused = FusedChunks<X, kPerChannel>;
+  using Products = WarpgroupProducts<X>;
+  using Fused = std::conditional_t<kPerChannel, ChunksInTurns<X>, PipelinedChunks<X>>;
 #else
-  using Scan = ScanChunks<X, kPerChannel, WaveProducts<X>, 2, 1>;
+  using Products = WaveProducts<X>;
 #endif
+  using Save = SaveChunks<X, kPerChannel, Products, kPerChannel ? 2 : kHeadGateBlocks>;
+  using Scan = ScanChunks<X, kPerChannel, Products, AL_HOPPER_KERNELS ? 3 : 2, 1>;
 };
 
 template <>

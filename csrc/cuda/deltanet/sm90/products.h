@@ -1,5 +1,5 @@
-// The products of a chunk's step on wgmma: four warps' rows at once, with the left operand in
-// registers. Each is one group of wgmmas, and `wait<n>` leaves the latest n groups running.
+// A chunk's products on wgmma, for four warps' rows at once. Each is one group of wgmmas, and
+// `wait<n>` leaves the latest n groups running.
 #pragma once
 
 #include <ptx/hopper.h>
@@ -14,6 +14,33 @@ struct WarpgroupProducts {
   template <class Tile>
   static AL_DEVICE Descriptor descriptor(const Tile& tile) {
     return {ptx::shared_address(&tile) >> 4 | Tile::kPanelBytes >> 4 << 16};
+  }
+
+  // All 64 rows by all, since that takes fewer instructions than to find the squares apart.
+  static AL_DEVICE RowProducts<X> of_inputs(const QueriesAndKeys<X>& inputs, int wave,
+                                            auto meanwhile) {
+    ptx::Accumulator<2 * kChunkTokens> all;
+    ptx::wgmma_begin();
+    AL_UNROLL
+    for (int c = 0; c < kMaxKeyDim; c += 16) {
+      const uint64_t rows = descriptor(inputs) + inputs.offset(0, c);
+      ptx::wgmma(X{}, all, rows, rows, c > 0);
+    }
+    ptx::wgmma_commit();
+    meanwhile();
+    wait<0>(all);
+    RowProducts<X> sums{};
+    AL_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      AL_UNROLL
+      for (int i = 0; i < 8; ++i) sums.with_keys[r][i] = all[r][i];
+      AL_UNROLL
+      for (int i = 2 * r; i < 2 * r + 2; ++i) {  // the others are never on the diagonal
+        sums.with_own[r][i] = wave < 2 ? (wave == 0 ? all[r][i] : all[r][4 + i])
+                                       : (wave == 2 ? all[r][8 + i] : all[r][12 + i]);
+      }
+    }
+    return sums;
   }
 
   template <int kSteps>
@@ -42,6 +69,9 @@ struct WarpgroupProducts {
     ptx::wgmma_wait<kPending>();
     ptx::pin(sums);
   }
+
+  // Keeps work on them from moving across this point.
+  static AL_DEVICE void hold(auto& sums) { ptx::pin(sums); }
 
   static AL_DEVICE void publish_writes() { ptx::fence_async_proxy(); }
 };

@@ -21,6 +21,13 @@ constexpr int kGroupThreads = kGroupWaves * kWaveSize;
 template <class X>
 using QueriesAndKeys = SwizzledTile<X, 2 * kChunkTokens, kMaxKeyDim>;
 
+// Of 16 of those rows.
+template <class X>
+struct RowProducts {
+  typename Fragment<X>::template Sums<kChunkTokens> with_keys;
+  typename Fragment<X>::template Sums<16> with_own;
+};
+
 template <class X, int kDecays>
 struct Mixing {
   SwizzledTile<X, kChunkTokens, 2 * kChunkTokens> mix;

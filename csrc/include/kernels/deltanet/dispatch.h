@@ -5,6 +5,7 @@
 #include "prepare.h"
 #include "recurrent.h"
 #include "scan.h"
+#include "wave_products.h"
 
 namespace aiter_like {
 

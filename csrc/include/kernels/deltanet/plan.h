@@ -72,11 +72,21 @@ struct PlanChunks {
   }
 };
 
-// The number of the next item that no block has taken. Every thread of the block must call it.
-AL_DEVICE int take_item(const ChunkPlan& plan, int& shared) {
-  sync_block();
-  if (threadIdx.x == 0) shared = gridDim.x + atomicAdd(&plan.counts->taken, 1);
-  sync_block();
+// For a whole wave, which can then keep it in uniform registers.
+AL_DEVICE Prompt read_prompt(const ChunkPlan& plan, int index) {
+  return move_words(plan.prompts[index], [](int word) { return uniform(word); });
+}
+
+// The number of the next item that no block has taken.
+AL_DEVICE int take_item(const ChunkPlan& plan) {
+  return gridDim.x + atomicAdd(&plan.counts->taken, 1);
+}
+
+// The same for all threads of a block.
+AL_DEVICE int take_item(const ChunkPlan& plan, int& shared, auto sync) {
+  sync();
+  if (threadIdx.x == 0) shared = take_item(plan);
+  sync();
   return uniform(shared);
 }
 

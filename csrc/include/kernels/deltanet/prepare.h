@@ -13,9 +13,9 @@
 
 namespace aiter_like {
 
-template <class X, bool kPerChannel>
-struct PrepareChunk : std::conditional_t<kPerChannel, ChannelGates<X>, HeadGates<X>> {
-  using Gates = std::conditional_t<kPerChannel, ChannelGates<X>, HeadGates<X>>;
+template <class X, bool kPerChannel, class Products>
+struct PrepareChunk : std::conditional_t<kPerChannel, ChannelGates<X>, HeadGates<X, Products>> {
+  using Gates = std::conditional_t<kPerChannel, ChannelGates<X>, HeadGates<X, Products>>;
   using Prepared = typename Chunk<X, kPerChannel>::Prepared;
   using Scratch = typename Gates::Scratch;
 
@@ -39,9 +39,8 @@ struct PrepareChunk : std::conditional_t<kPerChannel, ChannelGates<X>, HeadGates
                             const QueriesAndKeys<X>& inputs, Scratch& scratch, Prepared& out,
                             auto sync) {
     const int wave = wave_in_group();
-    const int token = lane_id() % kChunkTokens;
-    const float beta = activated_beta(p, scalars.beta.get(p.beta.dtype)[0]);
-    if (wave == 0) scratch.beta[token] = token < scalars.tokens ? beta : 0;
+    const float beta = beta_of(p, scalars);
+    if (wave == 0) scratch.beta[lane_id() % kChunkTokens] = beta;
     Gates::multiply(p, scalars, wave, inputs, scratch, out, sync);
     sync();
     if (wave * kWaveSize >= 2 * kChunkTokens) return;
@@ -51,33 +50,9 @@ struct PrepareChunk : std::conditional_t<kPerChannel, ChannelGates<X>, HeadGates
       solve(p, wave, scratch, out);
   }
 
-  static AL_DEVICE bool solves() { return wave_in_group() * kWaveSize < 2 * kChunkTokens; }
-
- private:
-  // A block's second group counts from its middle, so that the two solve on different schedulers.
-  static AL_DEVICE int wave_in_group() {
-    return uniform((wave_id() ^ wave_id() / kGroupWaves * 2) % kGroupWaves);
-  }
-
-  // The steps for columns kFirst + 15 down to kFirst.
-  template <int kFirst>
-  static AL_DEVICE void substitute(Floats<kChunkTokens>& y, const float* gains,
-                                   const Scratch& scratch) {
-    AL_UNROLL
-    for (int u = kFirst + 15; u >= kFirst; --u) {
-      const Floats<4> pairs = widen(load<4>(gains + u / 2 * 4));
-      const float weight = y[u] * pairs[u % 2 * 2 + 1];
-      y[u] *= pairs[u % 2 * 2];
-      AL_UNROLL
-      for (int s = kChunkTokens - 4; s >= 0; s -= 4) {
-        if (s >= u) continue;
-        const Floats<4> products = widen(load<4>(&scratch.with_keys[0][u][s]));
-        AL_UNROLL
-        for (int i = 3; i >= 0; --i) {
-          if (s + i < u) y[s + i] = fmaf(weight, products[i], y[s + i]);
-        }
-      }
-    }
+  static AL_DEVICE float beta_of(const DeltaRuleParams& p, const Scalars& scalars) {
+    const float beta = activated_beta(p, scalars.beta.get(p.beta.dtype)[0]);
+    return lane_id() % kChunkTokens < scalars.tokens ? beta : 0;
   }
 
   // With A the keys' products below the diagonal, and D the betas over the keys' squares, a thread
@@ -93,11 +68,11 @@ struct PrepareChunk : std::conditional_t<kPerChannel, ChannelGates<X>, HeadGates
       to_end = fast_exp2(scratch.log_decay[0][kChunkTokens - 1] - scratch.log_decay[0][t]);
     }
     Floats<kChunkTokens> y = widen(load<kChunkTokens>(scratch.with_keys[1][t]));
-    const int first_taken = is_query ? 0 : kChunkTokens;
+    const int last_taken = t - (1 - is_query) * 64, own = t - is_query * 64;
     AL_UNROLL
     for (int s = 0; s < kChunkTokens; ++s) {
-      const float product = y[s] * factor, otherwise = s == t - is_query * 64 ? to_end : 0;
-      y[s] = s + first_taken <= t ? product : otherwise;
+      const float product = y[s] * factor, otherwise = s == own ? to_end : 0;
+      y[s] = s <= last_taken ? product : otherwise;
     }
     float* const gains = scratch.gains[thread / 32];
     store(gains + 2 * token,
@@ -114,19 +89,49 @@ struct PrepareChunk : std::conditional_t<kPerChannel, ChannelGates<X>, HeadGates
     (is_query ? out.query_factor : out.key_factor)[t] = from_start * factor;
     if (!kPerChannel && !is_query && t == kChunkTokens - 1) out.decay[0] = from_start;
   }
+
+  static AL_DEVICE bool solves() { return wave_in_group() * kWaveSize < 2 * kChunkTokens; }
+
+ private:
+  // A block's second group counts from its middle, so that the two solve on different schedulers.
+  static AL_DEVICE int wave_in_group() {
+    return uniform((wave_id() ^ wave_id() / kGroupWaves * 2) % kGroupWaves);
+  }
+
+  // The steps for columns kFirst + 15 down to kFirst.
+  template <int kFirst>
+  static AL_DEVICE void substitute(Floats<kChunkTokens>& y, const float* gains,
+                                   const Scratch& scratch) {
+    AL_UNROLL
+    for (int u = kFirst + 15; u >= kFirst; --u) {
+      if (!kPerChannel && u % 4 == 3) sync_wave();  // or loads move up until registers spill
+      const Floats<4> pairs = widen(load<4>(gains + u / 2 * 4));
+      const float weight = y[u] * pairs[u % 2 * 2 + 1];
+      y[u] *= pairs[u % 2 * 2];
+      AL_UNROLL
+      for (int s = kChunkTokens - 4; s >= 0; s -= 4) {
+        if (s >= u) continue;
+        const Floats<4> products = widen(load<4>(&scratch.with_keys[0][u][s]));
+        AL_UNROLL
+        for (int i = 3; i >= 0; --i) {
+          if (s + i < u) y[s + i] = fmaf(weight, products[i], y[s + i]);
+        }
+      }
+    }
+  }
 };
 
 // The first of two passes: every chunk of every prompt at once, saved to global memory.
-template <class X, bool kPerChannel, int kResidentBlocks>
+template <class X, bool kPerChannel, class Products, int kResidentBlocks>
 struct SaveChunks {
-  using Prepare = PrepareChunk<X, kPerChannel>;
+  using Prepare = PrepareChunk<X, kPerChannel, Products>;
   using Prepared = typename Prepare::Prepared;
   static_assert(sizeof(Prepared) == saved_chunk_bytes(kPerChannel));
 
   static constexpr int kThreads = kGroupThreads, kMinBlocks = kResidentBlocks;
 
   struct ScratchAndInputs : Prepare::Scratch {
-    QueriesAndKeys<X> inputs;
+    alignas(1024) QueriesAndKeys<X> inputs;
   };
   using Shared = std::conditional_t<kPerChannel, typename Prepare::Scratch, ScratchAndInputs>;
 
@@ -141,6 +146,7 @@ struct SaveChunks {
       const auto scalars = Prepare::fetch(p, tokens, head);
       Prepare::for_pieces(p, tokens, head, shared.inputs, shared, landing(copies));
       await_all_copies();
+      if (!kPerChannel) Products::publish_writes();
       sync_block();
       Prepare::run(p, scalars, shared.inputs, shared, reinterpret_cast<Prepared*>(p.saved)[item],
                    [] { sync_block(); });

@@ -78,12 +78,18 @@ struct ScanChunks {
 
   static AL_DEVICE void consume(const DeltaRuleParams& p, const Item& item, Shared& shared) {
     State state(p, item.prompt, item.head, item.first_row);
-    for (int left = item.prompt.tokens, stage = 0; left > 0; left -= kChunkTokens) {
+    typename State::Output output{};  // is written during the next chunk, which hides its latency
+    int done = 0;
+    for (int stage = 0; done < item.prompt.tokens; done += kChunkTokens) {
       if constexpr (kStages == 1) sync_block();
       sync_block();
-      state.advance(shared.stages[stage].chunk, shared.stages[stage].values);
+      state.step(
+          shared.stages[stage].chunk, shared.stages[stage].values,
+          [&] { state.write(output, done - kChunkTokens); },
+          [&](const auto& next) { output = next; });
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }
+    state.write(output, done - kChunkTokens);
   }
 
   static AL_DEVICE void run(const DeltaRuleParams& p, Shared& shared) {
@@ -92,7 +98,8 @@ struct ScanChunks {
     const int tiles = ceil_div(p.value_dim, kStateRows);
     const int items = counts.prompts * p.value_heads.divisor * tiles;
     const auto for_items = [&](auto role) {
-      for (int item = blockIdx.x; item < items; item = take_item(p.plan, shared.stages[0].item)) {
+      for (int item = blockIdx.x; item < items;
+           item = take_item(p.plan, shared.stages[0].item, sync_block)) {
         const auto [prompt, head] = p.value_heads.divmod(item / tiles);
         role(Item{p.plan.prompts[prompt], head, item % tiles * kStateRows});
       }

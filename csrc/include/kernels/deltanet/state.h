@@ -11,38 +11,6 @@ namespace aiter_like {
 
 constexpr int kStateRows = 16 * kGroupWaves;
 
-// The products of a chunk's step, one wave at a time. They are done when they return.
-template <class X>
-struct WaveProducts {
-  using F = Fragment<X>;
-
-  // sums (+)= a tile[:, first_column:]^T
-  template <int kSteps>
-  static AL_DEVICE void with_rows(auto& sums, const Array<typename F::Operand, kSteps>& a,
-                                  const auto& tile, int first_column, bool add) {
-    constexpr int kTiles = sizeof sums[0] / sizeof(Floats<4>);
-    if (!add) sums = {};
-    AL_UNROLL
-    for (int i = 0; i < kTiles * kSteps; ++i)
-      F::multiply(sums, i % kTiles, a[i / kTiles],
-                  F::load_right(tile, i % kTiles * 16, first_column + i / kTiles * 16));
-  }
-
-  // sums += a tile
-  static AL_DEVICE void with_columns(auto& sums, const auto& a, const auto& tile) {
-    constexpr int kTiles = kMaxKeyDim / 16;
-    AL_UNROLL
-    for (int i = 0; i < 2 * kTiles; ++i) {
-      F::multiply(sums, i % kTiles, a[i / kTiles],
-                  F::load_right_transposed(tile, i / kTiles * 16, i % kTiles * 16));
-    }
-  }
-
-  template <int kPending>
-  static AL_DEVICE void wait(auto&) {}
-  static AL_DEVICE void publish_writes() {}
-};
-
 template <class X, bool kPerChannel, class Products>
 class PromptState {
   using F = Fragment<X>;
@@ -67,11 +35,21 @@ class PromptState {
     save_if_due();
     out_ =
         p.out.at(prompt.first_token + lane_id() / 2, head) + (row_ + lane_id() % 2 * 8) * sizeof(X);
-    out_tokens_ = row_ + lane_id() % 2 * 8 < p.value_dim ? prompt.tokens - lane_id() / 2 : 0;
+    out_tokens_ =
+        row_ + lane_id() % 2 * 8 < p.value_dim ? max(prompt.tokens - lane_id() / 2, 0) : 0;
   }
 
-  // Takes the next chunk, and overwrites this wave's columns of `values`.
+  // This lane's part of a chunk's output.
+  using Output = Array<Packed<X, 8>, kChunkTokens / (kWaveSize / 2)>;
+
   AL_DEVICE void advance(const Chunk<X, kPerChannel>& chunk, Values& values) {
+    step(chunk, values, [] {}, [&](const Output& output) { write(output, done_); });
+  }
+
+  // Takes the next chunk, and overwrites this wave's columns of `values`. Both functions are called
+  // while products run.
+  AL_DEVICE void step(const Chunk<X, kPerChannel>& chunk, Values& values, auto first,
+                      auto take_output) {
     const auto& mixing = chunk.mixing;
     const auto key_factor = by_column<F, kChunkTokens>(mixing.key_factor);
     const auto query_factor = by_column<F, kChunkTokens>(mixing.query_factor);
@@ -82,9 +60,15 @@ class PromptState {
     const auto state = rounded(sums_);
     const auto decay = kPerChannel ? by_column<F, kMaxKeyDim>(mixing.decay)
                                    : filled<kMaxKeyDim / 4>(mixing.decay[0]);
-    AL_UNROLL
-    for (int r = 0; r < F::kLaneRows; ++r) sums_[r] = sums_[r] * decay;
+    const auto apply_decay = [&] {
+      AL_UNROLL
+      for (int r = 0; r < F::kLaneRows; ++r) sums_[r] = sums_[r] * decay;
+    };
+    if (kPerChannel) apply_decay();
     Products::with_rows(with_state, state, chunk.inputs, 0, false);
+    first();
+    // Without the branch, the compiler moves this out of that product's shadow.
+    if (!kPerChannel && ballot(decay[0] != 1)) Products::hold(sums_), apply_decay();
 
     Products::template wait<0>(with_state);
     AL_UNROLL
@@ -99,12 +83,21 @@ class PromptState {
     Products::template wait<1>(update);
     Products::with_columns(sums_, rounded(update), chunk.written_keys());
     Products::template wait<1>(out);
-    write_out(rounded(out), values);
+    take_output(by_token(rounded(out), values));
     Products::template wait<0>(sums_);
 
     done_ = min(done_ + kChunkTokens, prompt_.tokens);
     if (done_ == next_save_) [[unlikely]]
       save_if_due();
+  }
+
+  // Of the chunk that starts `first` tokens into the prompt, unless that is negative.
+  AL_DEVICE void write(const Output& output, int first) const {
+    for (const auto& piece : output.item) {
+      if (uint32_t(first) < out_tokens_)
+        store(reinterpret_cast<X*>(out_ + first * p_.out.byte_stride[0]), piece);
+      first += kWaveSize / 2;
+    }
   }
 
  private:
@@ -133,22 +126,19 @@ class PromptState {
     }
   }
 
-  AL_DEVICE void write_out(const Array<Operand, 2>& out, Values& values) {
+  static AL_DEVICE Output by_token(const Array<Operand, 2>& out, Values& values) {
     sync_wave();
     F::store_transposed(values, 0, row_in_tile(), out[0]);
     F::store_transposed(values, 16, row_in_tile(), out[1]);
     sync_wave();
     constexpr int kAtOnce = kWaveSize / 2, kCount = kChunkTokens / kAtOnce;
-    Array<Packed<X, 8>, kCount> pieces;
+    Output pieces;
     AL_UNROLL
     for (int i = 0; i < kCount; ++i)
       pieces[i] =
           load<8>(values.at(lane_id() / 2, row_in_tile() + lane_id() % 2 * 8) + i * kAtOnce * 64);
     sync_wave();
-    AL_UNROLL
-    for (int i = 0; i < kCount; ++i, out_ += kAtOnce * p_.out.byte_stride[0]) {
-      if (done_ + i * kAtOnce < out_tokens_) store(reinterpret_cast<X*>(out_), pieces[i]);
-    }
+    return pieces;
   }
 
   // The request's own slot counts as one more checkpoint, at its end.
@@ -172,8 +162,8 @@ class PromptState {
   const Prompt prompt_;
   const int head_, row_;
   int done_ = 0, next_save_;  // tokens
-  char* out_;                 // this lane's next 16 bytes
-  int out_tokens_;            // they exist until this many tokens are done
+  char* out_;                 // this lane's first 16 bytes
+  uint32_t out_tokens_;       // from there on
   typename F::template Sums<kMaxKeyDim> sums_{};
 };
 

@@ -1,6 +1,7 @@
-// Both passes in one kernel, so that chunks never leave shared memory. A block has one head of one
-// prompt. Each of its two warpgroups holds half of the state, and prepares every other chunk. They
-// are out of step, so that one's arithmetic runs beside the other's wgmmas:
+// Both passes in one kernel, for a gate for each channel, whose preparation takes most of a
+// thread's registers. A block has one head of one prompt. Each of its two warpgroups holds half of
+// the state, and prepares every other chunk. They are out of step, so that one's arithmetic runs
+// beside the other's wgmmas:
 //
 //   warpgroup 0   prepare 0 | prepare 2, scan 0 and 1 | prepare 4, scan 2 and 3 |
 //   warpgroup 1   prepare 1 | scan 0 and 1, prepare 3 | scan 2 and 3, prepare 5 |
@@ -15,19 +16,18 @@
 
 namespace aiter_like {
 
-template <class X, bool kPerChannel>
-struct FusedChunks {
+template <class X>
+struct ChunksInTurns {
   static constexpr int kGroups = 2, kThreads = kGroups * kWarpgroup, kCopyThreads = 64;
 
-  using Prepare = PrepareChunk<X, kPerChannel>;
-  using State = PromptState<X, kPerChannel, WarpgroupProducts<X>>;
+  using Prepare = PrepareChunk<X, true, WarpgroupProducts<X>>;
+  using State = PromptState<X, true, WarpgroupProducts<X>>;
 
   struct alignas(1024) Stage {
-    Chunk<X, kPerChannel> chunk;
+    Chunk<X, true> chunk;
   };
 
-  // With a gate for each head, inputs are copied straight to their stage, a round earlier.
-  static constexpr int kStages = (kPerChannel ? 2 : 3) * kGroups;
+  static constexpr int kStages = 2 * kGroups;
 
   struct Shared {
     Stage stages[kStages];
@@ -45,12 +45,6 @@ struct FusedChunks {
     const auto chunk = [&](uint32_t index) -> auto& {
       return shared.stages[index % kStages].chunk;
     };
-    const auto inputs = [&](int index) -> auto& {
-      if constexpr (kPerChannel)
-        return scratch.inputs;
-      else
-        return chunk(index).inputs;
-    };
     Copies<0, false> copies;
     // Two warps copy, while the other two solve. The values are needed first.
     const auto start_copies = [&](int scanned, int next) {
@@ -63,12 +57,12 @@ struct FusedChunks {
       ptx::commit_copies();
       if (next < chunks) {
         Prepare::template for_pieces<kCopyThreads>(p, chunk_tokens(prompt, next), head,
-                                                   inputs(next), scratch, starting(copies));
+                                                   scratch.inputs, scratch, starting(copies));
       }
       await_copies<1>();
     };
 
-    Prepare::for_pieces(p, chunk_tokens(prompt, group), head, inputs(group), scratch,
+    Prepare::for_pieces(p, chunk_tokens(prompt, group), head, scratch.inputs, scratch,
                         starting(copies));
     auto scalars = Prepare::fetch(p, chunk_tokens(prompt, group), head);
     State state(p, prompt, head, first_row);
@@ -78,7 +72,7 @@ struct FusedChunks {
       await_copies<0>();
       sync_group();
       if (prepared < chunks) {
-        Prepare::run(p, scalars, inputs(prepared), scratch, chunk(prepared).prepared(), sync_group);
+        Prepare::run(p, scalars, scratch.inputs, scratch, chunk(prepared).prepared(), sync_group);
       }
       if (!Prepare::solves()) start_copies(scanned, prepared + kGroups);
       ptx::fence_async_proxy();
@@ -98,9 +92,9 @@ struct FusedChunks {
     const ChunkPlan::Counts counts = *p.plan.counts;
     if (!counts.is_fused) return;
     const int items = counts.prompts * p.value_heads.divisor;
-    for (int item = blockIdx.x; item < items; item = take_item(p.plan, shared.item)) {
+    for (int item = blockIdx.x; item < items; item = take_item(p.plan, shared.item, sync_round)) {
       const auto [prompt, head] = p.value_heads.divmod(item);
-      run_prompt(p, Prompt{p.plan.prompts[prompt]}, head, shared);
+      run_prompt(p, p.plan.prompts[prompt], head, shared);
     }
   }
 
@@ -111,7 +105,7 @@ struct FusedChunks {
 
   static void launch(const DeltaRuleParams& p, const Stream& stream) {
     const int64_t items = int64_t{p.plan.max_prompts} * p.value_heads.divisor;
-    launch_kernel<FusedChunks>({std::min<int64_t>(items, stream.compute_units)}, p, stream);
+    launch_kernel<ChunksInTurns>({std::min<int64_t>(items, stream.compute_units)}, p, stream);
   }
 };
 
