@@ -39,7 +39,7 @@ struct Sm90PrefillBias {
       });
       ptx::pin(scores);
       const bool ends_tile = first + kBlocks == Shared::kBlocks;
-      if (flags & KeyTile::kIsFollowed) {
+      if (!Shared::kLacksRegisters && flags & KeyTile::kIsFollowed) {
         start_run(ends_tile ? -Shared::kKeys : kBlocks * kBlockRows);
       } else if (!ends_tile) {
         start(kBlocks);
@@ -65,6 +65,7 @@ struct Sm90PrefillBias {
       AL_UNROLL
       for (int at = 0; at < kRoundBytes; at += 64)
         copy(at / kBlockBytes, firsts[at / kBlockBytes], at % kBlockBytes + part * 16);
+      if (Shared::kLacksRegisters) sync_wave();  // or the next address is computed too soon
       if (skew && uint32_t(part - first_block) < kBlocks) copy(part, first_key, kBlockBytes);
     }
     ptx::commit_copies();

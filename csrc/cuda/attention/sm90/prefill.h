@@ -44,9 +44,10 @@ struct Sm90PrefillOfWidth {
   static constexpr int kPieceColumns = Shared::kHasFp8 ? std::min(kColumns, 128) : kColumns;
   // Of P V, before Q K. On an H200, narrow heads gain 1 to 4% from starting their softmax sooner.
   static constexpr int kEarlySteps = kValueSteps / (kValueDim <= 80 ? 4 : 2);
-  // Whether an item's first tile finds its maximum and then speculates too. Narrow heads lose by
-  // it.
-  static constexpr bool kSpeculatesFirst = kKeyDim > 64;
+  // An item's first tile finds its maximum and then speculates too. Narrow heads lose by that.
+  static constexpr bool kSpeculatesFirst = kKeyDim > 64 && !Shared::kLacksRegisters;
+  // Options are loaded during Q K, and applied in the inner loop.
+  static constexpr bool kModifiesEarly = Shared::kHasOptions && !Shared::kLacksRegisters;
   static constexpr int kFirstTurn = 1;  // a named barrier
   static constexpr bool kConvertsQueries = Shared::kConvertsQueries;
   static constexpr bool kIsInvariant = Policy::kFeatures & kInvariant;
@@ -115,22 +116,26 @@ struct Sm90PrefillOfWidth {
         if (is_new_item) begin_item();
         const bool speculates = !is_new_item && may_speculate();
         Scores scores;
+        BlockMask mask;
         bool is_plain, is_done;
         do {
           keys_.advance(), values_.advance();
           shared_.values_barriers[values_.stage].full.wait(values_.parity);
           fence_gathered();
+          if (Shared::kLacksRegisters) mask = prepare_before_qk();
           await_turn();
           issue_pv<0, kEarlySteps>();
           issue_qk(scores);
           issue_pv<kEarlySteps, kValueSteps>();
           pass_turn();
-          read_flags();
-          is_plain = speculates && (Shared::kHasOptions || is_unchanged());
+          if (!Shared::kLacksRegisters) read_flags();
+          is_plain = speculates && (kModifiesEarly || is_unchanged());
           if (Shared::kHasOptions && !Shared::kHasFp8 && flags_ & KeyTile::kIsOnlyBiased) {
             add_only_bias(scores);
-          } else if (Shared::kHasOptions && !is_unchanged()) {
-            modify_and_mask(scores);
+          } else if (kModifiesEarly && !is_unchanged()) {
+            mask = modifier().prepare();
+            wait_for_qk(scores);
+            modify_and_mask(mask, scores);
           } else {
             wait_for_qk(scores);
           }
@@ -141,12 +146,13 @@ struct Sm90PrefillOfWidth {
           continue;
         }
         if (!is_plain) {
-          if (!Shared::kHasOptions) modify_and_mask(scores);
+          if (!kModifiesEarly) modify_and_mask(mask, scores);
           release_keys();
+          if (!kSpeculatesFirst) is_done = speculates && speculative_softmax(scores);
         }
+        if (!kSpeculatesFirst && is_done) continue;
         const Results results = is_new_item ? finish_rows() : Results{};
-        if (is_new_item) softmax_ = {}, has_output_ = false;
-        if (!is_plain && !(flags_ & KeyTile::kIsEnd) && (kSpeculatesFirst || !is_new_item)) {
+        if (kSpeculatesFirst && !is_plain && !(flags_ & KeyTile::kIsEnd)) {
           for (int r = 0; r < 2 && is_new_item; ++r)
             softmax_[r].update_max(largest(scores[r]), scale_log2(r));
           is_done = may_speculate() && speculative_softmax(scores);
@@ -245,8 +251,14 @@ struct Sm90PrefillOfWidth {
       ptx::fence_async_proxy();
     }
 
-    AL_DEVICE void issue_qk(Scores& scores) const {
+    AL_DEVICE BlockMask prepare_before_qk() {
       shared_.keys_barriers[keys_.stage].full.wait(keys_.parity);
+      read_flags();
+      return is_unchanged() ? BlockMask{} : modifier().prepare();
+    }
+
+    AL_DEVICE void issue_qk(Scores& scores) const {
+      if (!Shared::kLacksRegisters) shared_.keys_barriers[keys_.stage].full.wait(keys_.parity);
       const Descriptor keys = shared_.keys[keys_.stage].descriptor();
       // `uniform` keeps these descriptors from being hoisted into registers.
       const Descriptor queries = shared_.queries[uniform(query_stage_)].descriptor();
@@ -320,11 +332,9 @@ struct Sm90PrefillOfWidth {
       return {fast_reciprocal(scale_log2(0) * kLn2), fast_reciprocal(scale_log2(1) * kLn2)};
     }
 
-    // With options, Q K is still running, which hides their loads.
-    AL_DEVICE void modify_and_mask(Scores& scores) {
+    AL_DEVICE void modify_and_mask(const BlockMask& mask, Scores& scores) {
       const Modifier tile = modifier();
-      const BlockMask mask = Shared::kHasOptions ? tile.prepare() : BlockMask{};
-      Shared::kHasOptions ? wait_for_qk(scores) : ptx::pin(scores);
+      if (!kModifiesEarly) ptx::pin(scores);
       if (flags_ & KeyTile::kIsModified) {
         tile.apply(mask, [&](int r) { return score_scale(r); }, bias_factors(), scores);
       }
@@ -380,9 +390,12 @@ struct Sm90PrefillOfWidth {
       output_ = {output_[0] * factors[0], output_[1] * factors[1]};
     }
 
-    AL_DEVICE Results finish_rows() const {
-      return {softmax_[0].finish(kLn2, item(1).value_scale),
-              softmax_[1].finish(kLn2, item(1).value_scale)};
+    // Of the item before. The softmax starts afresh.
+    AL_DEVICE Results finish_rows() {
+      const Results results{softmax_[0].finish(kLn2, item(1).value_scale),
+                            softmax_[1].finish(kLn2, item(1).value_scale)};
+      softmax_ = {}, has_output_ = false;
+      return results;
     }
 
     AL_DEVICE void fold(Results& results) {

@@ -184,7 +184,8 @@ class Sm90PrefillProducer {
         const bool is_cut = ~valid || !unmasked.holds_all(run.first, kBlockRows);
         const bool wants_item = !is_early && left == min(tiles, kTilesToFindItem);
         // An item's first tile shares its room for a bias with the results of the item before.
-        const bool is_run = Shared::kHasOptions && !Mask::has_list(p_) && left < tiles;
+        const bool is_run =
+            Shared::kHasOptions && !Shared::kLacksRegisters && !Mask::has_list(p_) && left < tiles;
         const bool follows = is_run && left < tiles - 1;
         const uint32_t flags =
             (is_run && left > 1 ? KeyTile::kIsFollowed : 0) | (follows ? KeyTile::kFollows : 0) |

@@ -118,6 +118,8 @@ struct Sm90PrefillShared {
   static constexpr int kConsumers = 2, kQueryTiles = kValueWidth > 256 ? 1 : kConsumers;
   // Masks and biases that come as tensors take shared memory from queries and keys.
   static constexpr bool kHasOptions = Policy::kFeatures & (kCustomMask | kBias);
+  // Beside a converter, the widest outputs leave few registers for options.
+  static constexpr bool kLacksRegisters = kHasOptions && kHasFp8 && kValueWidth == 256;
   static constexpr int kWidest = kHasOptions ? kKeyWidth : kValueWidth;
   static constexpr int kKeys = kWidest > 256 ? 32 : kWidest > 128 ? 64 : 128;
   static constexpr int kBlocks = kKeys / kBlockRows;
