@@ -73,6 +73,14 @@ bool is_decode(const StateBatch& all) {
   return !all.qo_indptr || (all.tokens <= int64_t{all.batch} * all.columns && !all.checkpoints);
 }
 
+// As many as can be scanned all at once. Two segments gain nothing, since the second must wait.
+int most_later_segments(const Call& call, const DeltaRuleParams& p) {
+  constexpr int kMost = 15, kLeastTokens = 1024;
+  const int blocks = call.stream().compute_units / p.value_heads.divisor;
+  const int later = std::min((blocks + kKeyTiles) / (p.value_tiles() + kKeyTiles), kMost);
+  return later > 1 && p.requests.tokens >= kLeastTokens ? later : 0;
+}
+
 // Makes room for the most prompts and chunks that the batch can have.
 void reserve_chunks(const Call& call, DeltaRuleParams& p) {
   const StateBatch& all = p.requests;
@@ -81,12 +89,17 @@ void reserve_chunks(const Call& call, DeltaRuleParams& p) {
   const int64_t chunks = (all.tokens + int64_t{prompts} * (kChunkTokens - 1)) / kChunkTokens;
   const int64_t items = call.count("chunks * value_heads", chunks * p.value_heads.divisor);
   const int64_t saved_bytes = items * saved_chunk_bytes(p.per_channel);
-  p.saved = call.scratch(saved_bytes + sizeof(ChunkPlan::Counts) + prompts * sizeof(Prompt) +
-                         chunks * sizeof(TokenRange));
-  p.plan.counts = reinterpret_cast<ChunkPlan::Counts*>(p.saved + saved_bytes);
+  const int later = most_later_segments(call, p);
+  const int64_t start_bytes = int64_t{later} * p.value_heads.divisor *
+                              (p.value_tiles() + kKeyTiles) * kStateRows * kMaxKeyDim *
+                              sizeof(float);
+  p.saved = call.scratch(saved_bytes + start_bytes + sizeof(ChunkPlan::Counts) +
+                         (prompts + later) * sizeof(Prompt) + chunks * sizeof(TokenRange));
+  p.segment_starts = reinterpret_cast<float*>(p.saved + saved_bytes);
+  p.plan.counts = reinterpret_cast<ChunkPlan::Counts*>(p.saved + saved_bytes + start_bytes);
   p.plan.prompts = reinterpret_cast<Prompt*>(p.plan.counts + 1);
-  p.plan.chunks = reinterpret_cast<TokenRange*>(p.plan.prompts + prompts);
-  p.plan.max_prompts = prompts, p.plan.max_chunks = int(chunks);
+  p.plan.chunks = reinterpret_cast<TokenRange*>(p.plan.prompts + prompts + later);
+  p.plan.max_prompts = prompts, p.plan.max_chunks = int(chunks), p.plan.max_later_segments = later;
 }
 
 AL_OP(gated_delta_rule, const TensorView& q, const TensorView& k, const TensorView& v,

@@ -152,6 +152,34 @@ def test_no_drift_over_100000_tokens(make, on_gpu, strength):
     assert relative_error(a["state"], state) < TOLERANCE[out.dtype]
 
 
+@pytest.mark.parametrize(
+    ("lengths", "shape"),
+    [
+        pytest.param([1, 1530, 7], {"value_dim": 24}, marks=pytest.mark.quick),
+        ([1900], {"dtype": torch.float16}),
+        ([600, 2900], {"key_dim": 40, "value_dim": 8, "state_dtype": torch.bfloat16}),
+    ],
+    ids=str,
+)
+def test_long_prompts_in_segments(make, ints, lengths, shape):
+    """Gates and betas are so weak that every segment counts to the end."""
+    a = make(lengths, spare_slots=47, **shape)
+    a |= {"g": a["g"] * 1e-3, "beta": a["beta"] * 0.05, "state_indices": ints(*range(len(lengths)))}
+    longest = lengths.index(max(lengths))
+    offsets = a["qo_indptr"].new_zeros(len(lengths), 47)
+    offsets[longest] = 32 * torch.arange(1, 48)
+    slots = ints(*range(len(lengths), len(lengths) + 47)).expand_as(offsets)
+    run_and_check_rule(a | {"checkpoint_offsets": offsets, "checkpoint_indices": slots})
+
+
+def test_a_checkpoint_in_the_own_slot_gives_way_to_the_last_state(make, ints):
+    a = make([1530], value_dim=8) | {"state_indices": ints(0)}
+    plain = a | {"state": a["state"].clone()}
+    gated_delta_rule(**plain)
+    gated_delta_rule(**a, checkpoint_offsets=ints(1120), checkpoint_indices=ints(0))
+    assert_same_bits(a["state"], plain["state"])
+
+
 def test_prefill_then_decode_agrees_with_one_prefill(make):
     a = make([48])
     state = a["state"].clone()

@@ -6,6 +6,8 @@ namespace aiter_like {
 
 constexpr int kChunkTokens = 32;
 constexpr int kMaxKeyDim = 128;
+constexpr int kStateRows = 64;  // of a tile, which one block scans
+constexpr int kKeyTiles = kMaxKeyDim / kStateRows;
 constexpr int64_t kMaxTokenStride = 1 << 26;  // bytes. Offsets within a chunk are 32-bit
 constexpr int kMaxConvWidth = 4;
 constexpr int kMaxGatedNormWidth = 256;
@@ -22,9 +24,11 @@ struct StateBatch {
   Fault bad_indptr, bad_drafts, bad_offset;
 };
 
-// A request that is worked on in chunks.
+// A request that is worked on in chunks, and one segment of it. Usually that is all of it.
 struct Prompt {
   int request, first_token, tokens, first_chunk, slot, has_state;
+  int begin, end;  // in chunks
+  int next;        // which of the later segments follows, or -1
 };
 
 struct TokenRange {
@@ -34,15 +38,15 @@ struct TokenRange {
 // The prompts of a batch and their chunks, as the device lists them in scratch memory.
 struct ChunkPlan {
   struct Counts {
-    int prompts, chunks;
+    int prompts, chunks, later_segments;
     int taken;  // by the blocks that share the prompts out
     int is_fused;
   };
 
   Counts* counts;
-  Prompt* prompts;
+  Prompt* prompts;  // their first segments, and then all the later ones
   TokenRange* chunks;
-  int max_prompts, max_chunks;
+  int max_prompts, max_chunks, max_later_segments;
 };
 
 // What the first pass over a chunk leaves for the second, for each value head.
@@ -64,6 +68,15 @@ struct DeltaRuleParams {
   int most_recurrent;  // tokens of a request that goes token by token. Longer ones are prompts
   ChunkPlan plan;
   char* saved;  // [plan.max_chunks, value_heads, saved_chunk_bytes]
+  // [plan.max_later_segments, value_heads, value_tiles() + kKeyTiles, kStateRows, kMaxKeyDim]
+  float* segment_starts;
+
+  AL_HOST_DEVICE int value_tiles() const { return (value_dim + kStateRows - 1) / kStateRows; }
+
+  AL_HOST_DEVICE float* segment_start(int segment, int head, int row) const {
+    const int rows = (value_tiles() + kKeyTiles) * kStateRows;
+    return segment_starts + ((segment * value_heads.divisor + head) * rows + row) * kMaxKeyDim;
+  }
 };
 
 struct ConvParams {

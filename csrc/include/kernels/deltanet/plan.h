@@ -1,8 +1,10 @@
 // Lists a batch's prompts and their chunks, so that no later block is spent on a decode. Each 256
-// requests are ordered longest first, which lets the short prompts fill the gaps at the end.
+// requests are ordered longest first, which lets the short prompts fill the gaps at the end. A
+// prompt that would leave most of the GPU idle is cut into segments.
 #pragma once
 
 #include "kernels/common/reduce.h"
+#include "kernels/common/scan.h"
 #include "requests.h"
 
 namespace aiter_like {
@@ -20,7 +22,7 @@ struct PlanChunks {
 
   struct Shared {
     int tokens[kThreads], first_token[kThreads], first_chunk[kThreads];
-    int most_work[kThreads / kWaveSize];
+    int most_work[kThreads / kWaveSize], sums[kThreads / kWaveSize];
   };
 
   static AL_DEVICE void run(const Params& p, Shared& shared) {
@@ -51,8 +53,15 @@ struct PlanChunks {
       const int rounds = ceil_div(uint32_t(rank + 1) * p.heads, p.compute_units);
       most_work = max(most_work, rounds * ceil_div(tokens, kChunkTokens));
       if (tokens) {
-        p.plan.prompts[rank] = {base + thread,    request.first_token, tokens,
-                                int(first_chunk), request.slot,        request.has_state};
+        p.plan.prompts[rank] = {base + thread,
+                                request.first_token,
+                                tokens,
+                                int(first_chunk),
+                                request.slot,
+                                request.has_state,
+                                0,
+                                ceil_div(tokens, kChunkTokens),
+                                -1};
       }
       shared.first_token[thread] = request.first_token, shared.first_chunk[thread] = first_chunk;
       sync_block();
@@ -68,7 +77,28 @@ struct PlanChunks {
     }
     most_work = block_reduce(most_work, Max{}, shared.most_work);
     const bool is_fused = float(most_work) * p.compute_units < p.fused_slack * chunks * p.heads;
-    if (thread == 0) *p.plan.counts = {prompts, int(chunks), 0, is_fused};
+    const bool may_cut = p.plan.max_later_segments && !is_fused && prompts <= kThreads;
+    const int later = may_cut ? cut_segments(p.plan, prompts, chunks, most_work, shared) : 0;
+    if (thread == 0) *p.plan.counts = {prompts, int(chunks), later, 0, is_fused};
+  }
+
+  // Segments take two scans and a join. Returns how many later ones there are, if that is quicker
+  // than one scan of `most_work` chunks.
+  static AL_DEVICE int cut_segments(const ChunkPlan& plan, int prompts, int chunks, int most_work,
+                                    Shared& shared) {
+    constexpr int kShortest = 8, kCostOfScan = 10, kCostOfJoin = 3;  // in chunks
+    const int longest = max(ceil_div(chunks, plan.max_later_segments + 1), kShortest);
+    Prompt segment = int(threadIdx.x) < prompts ? plan.prompts[threadIdx.x] : Prompt{.end = 1};
+    const int whole = segment.end, length = ceil_div(whole, ceil_div(whole, longest));
+    const auto [first, later] = block_prefix_sum(ceil_div(whole, length) - 1, shared.sums);
+    const int work = 2 * block_reduce(length, Max{}, shared.most_work);
+    if (work + kCostOfScan + kCostOfJoin * later >= most_work) return 0;
+    for (int i = 0; i * length < whole && length < whole; ++i) {
+      segment.begin = i * length, segment.end = min(segment.begin + length, whole);
+      segment.next = segment.end < whole ? first + i : -1;
+      plan.prompts[i ? prompts + first + i - 1 : threadIdx.x] = segment;
+    }
+    return later;
   }
 };
 

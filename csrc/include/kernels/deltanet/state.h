@@ -9,7 +9,7 @@
 
 namespace aiter_like {
 
-constexpr int kStateRows = 16 * kGroupWaves;
+static_assert(kStateRows == 16 * kGroupWaves);
 
 template <class X, bool kPerChannel, class Products>
 class PromptState {
@@ -20,10 +20,11 @@ class PromptState {
  public:
   using Values = SwizzledTile<X, kChunkTokens, kStateRows>;
 
-  // `first_row` is that of the tile of values.
-  AL_DEVICE PromptState(const DeltaRuleParams& p, const Prompt& prompt, int head, int first_row)
-      : p_(p), prompt_(prompt), head_(head), row_(first_row + row_in_tile()) {
-    if (prompt.has_state) {
+  // `first_row` is that of the tile of values. If some tokens are `done`, it starts as zeros.
+  AL_DEVICE PromptState(const DeltaRuleParams& p, const Prompt& prompt, int head, int first_row,
+                        int done = 0)
+      : p_(p), prompt_(prompt), head_(head), row_(first_row + row_in_tile()), done_(done) {
+    if (prompt.has_state && done == 0) {
       with_float_type(p.state.dtype, [&]<class S>(S) {
         Array<Array<Packed<S, F::kRun>, kRuns>, F::kLaneRows> runs{};
         for_runs<S>(prompt.slot,
@@ -32,11 +33,34 @@ class PromptState {
             bit_cast<decltype(sums_)>(widen(bit_cast<Packed<S, sizeof runs / sizeof(S)>>(runs)));
       });
     }
-    save_if_due();
+    save_if_due(true);
     out_ =
         p.out.at(prompt.first_token + lane_id() / 2, head) + (row_ + lane_id() % 2 * 8) * sizeof(X);
     out_tokens_ =
         row_ + lane_id() % 2 * 8 < p.value_dim ? max(prompt.tokens - lane_id() / 2, 0) : 0;
+  }
+
+  AL_DEVICE void read_start(int segment) {
+    Runs runs;
+    for_start(segment, [&](int r, int j, float* from) { runs[r][j] = widen(load<F::kRun>(from)); });
+    sums_ = bit_cast<decltype(sums_)>(runs);
+  }
+
+  AL_DEVICE void write_start(int segment) const {
+    const auto runs = bit_cast<Runs>(sums_);
+    for_start(segment, [&](int r, int j, float* to) { store(to, narrow<float>(runs[r][j])); });
+  }
+
+  // To find what a segment does to any state, and to write nothing else. The rows after the tiles
+  // of values start as the identity.
+  AL_DEVICE void start_map() {
+    out_tokens_ = 0, next_save_ = -1;
+    const int row = row_ - p_.value_tiles() * kStateRows;
+    AL_UNROLL
+    for (int e = 0; e < F::kLaneRows * kMaxKeyDim / 4; ++e) {
+      const int r = e % F::kLaneRows, i = e / F::kLaneRows;
+      sums_[r][i] = row + F::row(r) == F::column(i);
+    }
   }
 
   // This lane's part of a chunk's output.
@@ -88,7 +112,7 @@ class PromptState {
 
     done_ = min(done_ + kChunkTokens, prompt_.tokens);
     if (done_ == next_save_) [[unlikely]]
-      save_if_due();
+      save_if_due(false);
   }
 
   // Of the chunk that starts `first` tokens into the prompt, unless that is negative.
@@ -102,6 +126,7 @@ class PromptState {
 
  private:
   static constexpr int kRuns = kMaxKeyDim / 4 / F::kRun;
+  using Runs = Array<Array<Floats<F::kRun>, kRuns>, F::kLaneRows>;
 
   static AL_DEVICE int row_in_tile() { return wave_id() % kGroupWaves * 16; }
 
@@ -126,6 +151,15 @@ class PromptState {
     }
   }
 
+  AL_DEVICE void for_start(int segment, auto f) const {
+    float* const first = p_.segment_start(segment, head_, row_);
+    AL_UNROLL
+    for (int e = 0; e < F::kLaneRows * kRuns; ++e) {
+      const int r = e / kRuns, j = e % kRuns;
+      f(r, j, first + F::row(r) * kMaxKeyDim + F::column(j * F::kRun));
+    }
+  }
+
   static AL_DEVICE Output by_token(const Array<Operand, 2>& out, Values& values) {
     sync_wave();
     F::store_transposed(values, 0, row_in_tile(), out[0]);
@@ -141,8 +175,8 @@ class PromptState {
     return pieces;
   }
 
-  // The request's own slot counts as one more checkpoint, at its end.
-  AL_DEVICE void save_if_due() {
+  // The request's own slot counts as one more checkpoint, at its end, and takes no other.
+  AL_DEVICE void save_if_due(bool is_start) {
     next_save_ = prompt_.tokens;
     AL_NO_UNROLL
     for (int i = -1; i < p_.requests.checkpoints; ++i) {
@@ -150,8 +184,8 @@ class PromptState {
           i < 0 ? Checkpoint{prompt_.tokens, prompt_.slot}
                 : Checkpoint::read(p_.requests, prompt_.request, i, prompt_.tokens);
       if (point.offset > done_) next_save_ = min(next_save_, point.offset);
-      if (point.offset != done_ || done_ == 0) continue;
-      const auto runs = bit_cast<Array<Array<Floats<F::kRun>, kRuns>, F::kLaneRows>>(sums_);
+      if (point.offset != done_ || is_start || (i >= 0 && point.slot == prompt_.slot)) continue;
+      const auto runs = bit_cast<Runs>(sums_);
       with_float_type(p_.state.dtype, [&]<class S>(S) {
         for_runs<S>(point.slot, [&](int r, int j, S* to) { store(to, narrow<S>(runs[r][j])); });
       });
@@ -161,9 +195,9 @@ class PromptState {
   const DeltaRuleParams& p_;
   const Prompt prompt_;
   const int head_, row_;
-  int done_ = 0, next_save_;  // tokens
-  char* out_;                 // this lane's first 16 bytes
-  uint32_t out_tokens_;       // from there on
+  int done_, next_save_;  // tokens
+  char* out_;             // this lane's first 16 bytes
+  uint32_t out_tokens_;   // from there on
   typename F::template Sums<kMaxKeyDim> sums_{};
 };
 
