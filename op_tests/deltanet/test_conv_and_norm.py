@@ -62,6 +62,12 @@ def test_conv_of_drafts_beside_a_prompt_with_checkpoints(device, ints, width):
     run_and_check_conv(a)
 
 
+def test_a_checkpoint_in_the_own_slot_gives_way_to_the_last_inputs(device, ints):
+    a = make_conv(device, [70]) | {"state_indices": ints(0)}
+    run_and_check_conv(a | {"checkpoint_offsets": ints(32), "checkpoint_indices": ints(0)})
+    assert torch.equal(a["state"][0], a["x"][-3:].T)
+
+
 @pytest.mark.parametrize("width", [2, 3, 4])
 def test_conv_of_a_step_of_drafts(device, ints, width):
     a = make_conv(device, [6, 1, 2, 9, 1], width=width, drafts=6)

@@ -31,15 +31,16 @@ def _requests(
 ) -> Iterator[Request]:
     starts = range(len(state_indices) + 1) if qo_indptr is None else qo_indptr.tolist()
     for i, slots in enumerate(state_indices):
+        own = slots.reshape(-1).tolist()
         checkpoints: dict[int, list[int]] = defaultdict(list)
         if checkpoint_offsets is not None and checkpoint_indices is not None:
             offsets, targets = checkpoint_offsets[i].reshape(-1), checkpoint_indices[i].reshape(-1)
             for offset, slot in zip(offsets.tolist(), targets.tolist(), strict=True):
-                checkpoints[offset] += [slot] * (slot >= 0 and offset > 0)
+                checkpoints[offset] += [slot] * (slot >= 0 and slot != own[0] and offset > 0)
         if starts[i] < starts[i + 1]:
             yield Request(
                 range(starts[i], starts[i + 1]),
-                slots.reshape(-1).tolist(),
+                own,
                 has_state is None or bool(has_state[i]),
                 0 if num_accepted is None else int(num_accepted[i]),
                 checkpoints,

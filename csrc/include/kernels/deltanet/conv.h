@@ -162,6 +162,7 @@ struct StartConv : CausalConv<X> {
       const Checkpoint point = i < 0
                                    ? Checkpoint{tokens, slot}
                                    : Checkpoint::read(p.requests, index, i, accepted ? 0 : tokens);
+      if (i >= 0 && point.slot == slot) continue;
       const int oldest = (i < 0 ? kept : point.offset) - (p.width - 1);
       AL_NO_UNROLL
       for (int t = max(oldest, count); t < point.offset; ++t)

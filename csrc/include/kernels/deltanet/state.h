@@ -36,8 +36,6 @@ class PromptState {
     save_if_due(true);
     out_ =
         p.out.at(prompt.first_token + lane_id() / 2, head) + (row_ + lane_id() % 2 * 8) * sizeof(X);
-    out_tokens_ =
-        row_ + lane_id() % 2 * 8 < p.value_dim ? max(prompt.tokens - lane_id() / 2, 0) : 0;
   }
 
   AL_DEVICE void read_start(int segment) {
@@ -54,7 +52,7 @@ class PromptState {
   // To find what a segment does to any state, and to write nothing else. The rows after the tiles
   // of values start as the identity.
   AL_DEVICE void start_map() {
-    out_tokens_ = 0, next_save_ = -1;
+    next_save_ = -1;
     const int row = row_ - p_.value_tiles() * kStateRows;
     AL_UNROLL
     for (int e = 0; e < F::kLaneRows * kMaxKeyDim / 4; ++e) {
@@ -117,8 +115,10 @@ class PromptState {
 
   // Of the chunk that starts `first` tokens into the prompt, unless that is negative.
   AL_DEVICE void write(const Output& output, int first) const {
+    const bool has_output =
+        row_ + lane_id() % 2 * 8 < p_.value_dim && next_save_ >= 0 && first >= 0;
     for (const auto& piece : output.item) {
-      if (uint32_t(first) < out_tokens_)
+      if (has_output && first + lane_id() / 2 < prompt_.tokens)
         store(reinterpret_cast<X*>(out_ + first * p_.out.byte_stride[0]), piece);
       first += kWaveSize / 2;
     }
@@ -195,9 +195,8 @@ class PromptState {
   const DeltaRuleParams& p_;
   const Prompt prompt_;
   const int head_, row_;
-  int done_, next_save_;  // tokens
+  int done_, next_save_;  // tokens. A map has no next save
   char* out_;             // this lane's first 16 bytes
-  uint32_t out_tokens_;   // from there on
   typename F::template Sums<kMaxKeyDim> sums_{};
 };
 
