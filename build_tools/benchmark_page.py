@@ -75,20 +75,32 @@ _COSTS = [
     ("Sparse MLA with 16 heads", "sparse576-b128-h16-q1", "sparse-b128-h64-q1", 0.75),
 ]
 
-# The other tables of the report with vLLM's kernels, and their families.
+# The other tables, and their families.
 _SECTIONS = {
+    "experts": ("experts", "routing", "activation"),
     "linear": ("deltanet",),
     "writers": ("cache", "paged", "quantize"),
+    "norms": ("norm", "moe"),
 }
 
-_DELTA_RULE = "gdn-*decode* gdn-*prefill* kda-*"  # the rows of its mean
+# The other means: a family, and its rows that count.
+_MEANS = {
+    "The MoE layer, fp8": ("experts", "experts-qwen3-t* experts-deepseek-* experts-mixtral-*"),
+    "`gemm_fp8`": ("experts", "gemm-*"),
+    "MoE routing": ("routing", "*"),
+    "Linear attention": ("deltanet", "gdn-*decode* gdn-*prefill* kda-*"),
+    "The fused MLA cache op": ("cache", "fused-*"),
+    "Norms": ("norm", "*"),
+    "The MoE all-to-all": ("moe", "*"),
+}
 
 _PLOTTED = """
     decode-fp8 draft4-fp8-64/8 prefill-fp8 prefill-fp8-chunk mixed-fp8-128+2048 mla-fp8-b128-h16
     mla-fp8-b128-h128 indexer-decode-b64 indexer-prefill-4096x4096 decode-b8-l1024 decode-b64-l4096
     prefill-ragged prefill-chunk mixed-128+2048 mla-b1-h16 mla-b128-h16 mla-b128-h128
     sparse-b128-h128-q2 sparse-b8-h64-q1 sparse-prefill-h128
-    mask-dense gdn-decode-256 gdn-prefill-8x2048 kda-prefill-8x2048
+    mask-dense experts-deepseek-v3-t128 experts-qwen3-t8192 gdn-decode-256
+    gdn-prefill-8x2048 kda-prefill-8x2048
 """.split()  # noqa: SIM905
 
 
@@ -212,15 +224,16 @@ def _variants(rows: Rows) -> str:
 
 
 def blocks(report: Report, older: Report) -> dict[str, str]:
-    """`report` has vLLM's kernels as peers, and `older` has FlashInfer."""
+    """`older` has the families that `report` lacks."""
     rows = _served_rows(report)
     tables = {table: names_in(table) for table in ("fp8", "16-bit", "further", "accuracy")}
     summary = {
         f"Attention, {table}": ([rows[n] for n in tables[table] if n in rows], len(tables[table]))
         for table in ("fp8", "16-bit")
     }
-    linear = [row.name for row in rows_of("deltanet") if _matches(row.name, _DELTA_RULE)]
-    summary["Linear attention"] = [r for r in report["rows"] if r["name"] in linear], len(linear)
+    for label, (family, patterns) in _MEANS.items():
+        counted = [row.name for row in rows_of(family) if _matches(row.name, patterns)]
+        summary[label] = [row for row in report["rows"] if row["name"] in counted], len(counted)
     families: dict[str, list[Row]] = {}
     for row in older["rows"]:
         families.setdefault(row["family"], []).append(row)
@@ -240,13 +253,13 @@ def blocks(report: Report, older: Report) -> dict[str, str]:
     }
 
 
-def load(peers: str) -> Report:
-    return dict(json.loads((DOCS / "reports" / f"{peers}.json").read_bytes()))
+def load(name: str) -> Report:
+    return dict(json.loads((DOCS / "reports" / f"{name}.json").read_bytes()))
 
 
 def rendered_page() -> str:
     page = (DOCS / "benchmarks.md").read_text(encoding="utf-8")
-    for name, text in blocks(load("vllm"), load("flashinfer")).items():
+    for name, text in blocks(load("current"), load("0.1.0")).items():
         start, end = f"<!-- {name} -->\n", "<!-- end -->"
         (block,) = re.findall(f"{start}.*?{end}", page, re.DOTALL)
         page = page.replace(block, f"{start}\n{text}\n\n{end}")
@@ -255,7 +268,7 @@ def rendered_page() -> str:
 
 def main() -> None:
     (DOCS / "benchmarks.md").write_text(rendered_page(), encoding="utf-8")
-    report = load("vllm")
+    report = load("current")
     rows = {row["name"]: row for row in report["rows"]}
     plotted = [rows[name] for name in _PLOTTED if name in rows and rows[name]["peers_us"]]
     draw(report | {"rows": plotted}, title(report), DOCS / "speed.png")

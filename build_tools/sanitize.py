@@ -24,8 +24,12 @@ _OPTIONS = (
 _PYTEST = "import sys, pytest; sys.modules['flashinfer'] = None; sys.exit(pytest.main())"
 _ONE_PROCESS = ("-p", "no:xdist")  # pytest's workers can hang under one sanitizer
 
-# The one quick test that captures a graph, which needs torch's caching allocator.
-_NOT_UNCACHED = "--deselect=op_tests/tools/test_selftest.py::test_the_checks_pass[probe]"
+# Without torch's caching allocator a graph cannot be captured, and forked processes abort. The
+# second test runs only on the simulator.
+_NOT_UNCACHED = (
+    "--deselect=op_tests/tools/test_selftest.py::test_the_checks_pass[probe]",
+    "--deselect=op_tests/moe/test_moe_functions.py::test_simulated_ranks_share_one_workspace_tensor",
+)
 
 # These run torch's matrix products. With --kernel-name, racecheck 2025.3 fails on those with an
 # illegal access, even in a program that never imports aiter_like.
@@ -58,7 +62,7 @@ def main() -> None:
             pytest += _NOT_UNDER_RACECHECK
         elif not options.caching_allocator:  # so that each tensor is an allocation of its own
             environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
-            pytest.append(_NOT_UNCACHED)
+            pytest += _NOT_UNCACHED
         command = [sanitizer, "--tool", tool, *_OPTIONS, *pytest]
         if subprocess.run(command, env=environment, check=False).returncode:
             failed.append(tool)

@@ -214,7 +214,7 @@ def test_a_wrong_result_is_never_timed():
 
 
 def test_a_saved_report_is_shown_whole_and_drawn(run):
-    saved = Path(__file__).parents[2] / "docs/reports/flashinfer.json"
+    saved = Path(__file__).parents[2] / "docs/reports/current.json"
     assert json.loads(run("bench", "--load", saved, "--json")) == json.loads(saved.read_text())
     shown = run("bench", "--load", saved, "--rows", "fused-1x128", "--plot", "speed.svg")
     assert shown.count("fused-") == 1

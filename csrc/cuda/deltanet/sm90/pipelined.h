@@ -190,9 +190,9 @@ struct PipelinedChunks {
     }
   }
 
-  // How much longer two passes take, with the GPU full.
+  // How much longer two passes take, with the GPU full. Measured on an H200.
   static float slack(const DeltaRuleParams& p) {
-    return p.value_dim > kScanners * kStateRows ? 0 : 1.6f;
+    return p.value_dim > kScanners * kStateRows ? 0 : 1.25f;
   }
 
   static void launch(const DeltaRuleParams& p, const Stream& stream) {
