@@ -102,11 +102,6 @@ struct ChunksInTurns {
   static float slack(const DeltaRuleParams& p) {
     return p.value_dim > kGroups * kStateRows ? 0 : 1.25f;
   }
-
-  static void launch(const DeltaRuleParams& p, const Stream& stream) {
-    const int64_t items = int64_t{p.plan.max_prompts} * p.value_heads.divisor;
-    launch_kernel<ChunksInTurns>({std::min<int64_t>(items, stream.compute_units)}, p, stream);
-  }
 };
 
 }  // namespace aiter_like

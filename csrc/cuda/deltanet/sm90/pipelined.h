@@ -45,8 +45,6 @@ struct PipelinedChunks {
     int item;
   };
 
-  static AL_DEVICE void arrive(const Barrier& barrier) { ptx::mbarrier_arrive(barrier.address()); }
-
   static AL_DEVICE void prefetch_state(const DeltaRuleParams& p, const Prompt& prompt, int head) {
     const int row = threadIdx.x % kWarpgroup;
     if (!prompt.has_state || row >= p.value_dim) return;
@@ -193,11 +191,6 @@ struct PipelinedChunks {
   // How much longer two passes take, with the GPU full. Measured on an H200.
   static float slack(const DeltaRuleParams& p) {
     return p.value_dim > kScanners * kStateRows ? 0 : 1.25f;
-  }
-
-  static void launch(const DeltaRuleParams& p, const Stream& stream) {
-    const int64_t items = int64_t{p.plan.max_prompts} * p.value_heads.divisor;
-    launch_kernel<PipelinedChunks>({std::min<int64_t>(items, stream.compute_units)}, p, stream);
   }
 };
 

@@ -48,10 +48,6 @@ struct StageMetadata {
   Barrier full, has_probs;
 };
 
-AL_DEVICE void arrive(Barrier& barrier, bool condition = true) {
-  ptx::mbarrier_arrive(barrier.address(), condition);
-}
-
 // A block reads its first item, then where that item's keys are, then the keys. This draws the
 // first two into L2 side by side. Being only hints, they need not await the kernel before.
 template <class Keys>

@@ -91,6 +91,10 @@ struct alignas(8) Barrier {
   }
 };
 
+AL_DEVICE void arrive(Barrier& barrier, bool condition = true) {
+  ptx::mbarrier_arrive(barrier.address(), condition);
+}
+
 // The producer fills a stage once it is empty, and the consumers use it once it is full.
 struct StageBarriers {
   Barrier full, empty;

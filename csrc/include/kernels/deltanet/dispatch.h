@@ -25,7 +25,9 @@ void launch_for_gate(const DeltaRuleParams& p, const Stream& stream) {
       {1}, PlanChunks::Params{all, p.plan, p.most_recurrent, heads, stream.compute_units, slack},
       stream);
   if constexpr (requires { typename K::Fused; }) {
-    if (slack > 0) K::Fused::launch(p, stream);
+    const int64_t blocks =
+        std::min<int64_t>(int64_t{p.plan.max_prompts} * heads, stream.compute_units);
+    if (slack > 0) launch_kernel<typename K::Fused>({blocks}, p, stream);
   }
   K::Save::launch(p, stream);
   K::Scan::launch(p, stream);
