@@ -213,10 +213,11 @@ class HeldFp8 : QuantizedLanes {
     const char* const scales = shuffle(rows.scales, row(kPass));
     const auto* const bytes =
         reinterpret_cast<const fp8*>(shuffle(rows.latent, row(kPass))) + part() * kFp8PerLoad;
+    // `||` would branch.
+    const bool is_word = (field.scales.dtype == DType::kF32) | field.has_packed_scales();
     // Into registers of their own, or the load that is skipped would wait for the other.
     AL_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const bool is_word = field.scales.dtype == DType::kF32 || field.has_packed_scales();
       scale_words_[i] = is_word ? load_global<uint32_t>(scales + offsets[i]) : 0;
       scale_bytes_[i] = is_word ? 0 : load_global<uint8_t>(scales + offsets[i]);
     }

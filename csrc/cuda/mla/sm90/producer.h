@@ -166,6 +166,7 @@ class MlaProducer {
       upper.commit(from.latent, stage);
       lower.commit(from.latent, stage, 0, 1);
       upper.fetch(from.latent, ahead, scale_offsets);
+      sync_wave();  // or ptxas puts those loads off to the end of the tile
       lower.commit(from.latent, stage, 1);
       if (is_fp8(from.rope.data.dtype)) [[unlikely]]
         dequantize_copied_rope<X>(from, kNativeE4M3, stage);
