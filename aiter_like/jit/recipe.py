@@ -23,6 +23,8 @@ _INCLUDE = re.compile(rb'^\s*#\s*include\s*([<"])([^>"]+)[>"]', re.MULTILINE)
 # A source that reaches this line is compiled once for each word, in parallel, with AL_INSTANCE set
 # to it. `// AL_INSTANCES(sm90):` adds words for the architectures that have that kernel folder.
 _INSTANCES = re.compile(rb"^// AL_INSTANCES(?:\((\w+)\))?:(.*)$", re.MULTILINE)
+# A source that reaches this line needs these others, whose objects several modules then share.
+_LINKS = re.compile(rb"^// AL_LINKS:(.*)$", re.MULTILINE)
 
 _HOST_FLAGS = ("-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing")
 _SANITIZE = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
@@ -99,9 +101,8 @@ class Recipe:
         # A first call waits longest for pybind11, which -O1 compiles in three quarters of the time.
         units = [self._unit("bind/core/module.cpp", "python", (*host, "-O1"))]
         for source in kernels:
-            units += self._instances(
-                self._unit(source, compiler, (*self._kernel_flags(), *defines))
-            )
+            unit = self._unit(source, compiler, (*self._kernel_flags(), *defines))
+            units += [*self._instances(unit), *self._linked(unit)]
         runtime = f"{target.vendor}/platform/runtime.{suffix}"
         units.append(self._unit(runtime, compiler, self._kernel_flags()))
         for source in [*bindings, "bind/core/call.cpp", "bind/core/check.cpp"]:
@@ -111,7 +112,7 @@ class Recipe:
             flags = (*_HOST_FLAGS, "-O3", "-U_FORTIFY_SOURCE", *self._sanitizer_flags())
             engine = sorted(f"sim/{path.name}" for path in (CSRC / "sim").glob("*.cpp"))
             units += [self._unit(source, "host", flags) for source in engine]
-        return units
+        return list({unit.key: unit for unit in units}.values())  # two sources may link one file
 
     def _sanitizer_flags(self) -> tuple[str, ...]:
         # -Og and frame pointers let the engine tell one shuffle in the source from another.
@@ -179,6 +180,17 @@ class Recipe:
         ]
         flags = [(*unit.flags, f"-DAL_INSTANCE={word}") for word in words]
         return [replace(unit, flags=each) for each in flags] or [unit]
+
+    def _linked(self, unit: Unit) -> list[Unit]:
+        """They get only the defines that their files name."""
+        linked = []
+        for line in _LINKS.findall(b"\n".join(unit.files.values())):
+            for source in line.decode().split():
+                plain = self._unit(source, unit.compiler, self._kernel_flags())
+                text = b"".join(plain.files.values())
+                named = [f"-D{d}" for d in self.defines if d.partition("=")[0].encode() in text]
+                linked.append(replace(plain, flags=(*plain.flags, *named)))
+        return linked
 
     def _unit(self, source: str, compiler: Compiler, flags: tuple[str, ...]) -> Unit:
         search_path = [flag[2:] for flag in flags if flag.startswith("-I")]

@@ -121,6 +121,16 @@ def test_many_modules_share_their_units_and_one_failure_spares_the_rest(sources,
     assert find_built(good)
 
 
+def test_attention_modules_share_one_scheduler_unless_a_define_changes_it():
+    def scheduler(family, *defines):
+        units = Recipe(family, Target("sm90a"), defines).units
+        (key,) = [unit.key for unit in units if unit.source == "portable/scheduler.cu"]
+        return key
+
+    assert scheduler("mla") == scheduler("sparse") == scheduler("attention", "AL_KEY_DIM=64")
+    assert scheduler("mla") != scheduler("mla", "AL_PROFILE")
+
+
 def test_the_default_modules_include_the_variants():
     names = set(map(str, default_modules([Target("sm90a")])))
     assert {"cache-sm90a", "mla-al_profile-sm90a"} <= names

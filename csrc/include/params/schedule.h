@@ -29,9 +29,10 @@ struct alignas(16) WorkItem {
   int first_token, tokens, keys;  // of the whole request
   int partial;                    // where the result goes if the work tile is split; else -1
   int head_set;
-  int list;                       // where its list of runs starts, in words
-  uint16_t digest;                // of its request's `causal` and `bidirectional`
-  bool is_resumed, is_continued;  // of a segment: its CTA has others before it, or after it
+  int list;              // where its list of runs starts, in words
+  uint32_t digest : 30;  // of its request's `causal` and `bidirectional`
+  // Of a segment: its CTA has others before it, or after it.
+  uint32_t is_resumed : 1, is_continued : 1;
 };
 
 // A work tile whose KV splits, or segments, are consecutive partial results.
@@ -79,6 +80,8 @@ struct Requests {
   int ranges = 0;
 
   AL_HOST_DEVICE bool has_custom_ranges() const { return causal || chunk.divisor || ranges; }
+  // For a kernel's own copy, so that the code for them is left out.
+  AL_HOST_DEVICE void drop_custom_ranges() { causal = {}, chunk = {}, ranges = 0; }
 };
 
 // Numbers all rows of a batch, one set of heads after another. As a FastDiv it is a set's heads.

@@ -1,7 +1,8 @@
 // Chooses the kernel for a call: that of the first row that has all of the call's features.
 //
 // A vendor's table is in its `select` file. That is compiled once for each of its AL_INSTANCES, in
-// parallel, and each row says which instance holds its kernel. Instance 0 has the scheduler's.
+// parallel, and each row says which instance holds its kernel. Instance 0 has the entry point.
+// AL_LINKS: portable/scheduler.cu
 #pragma once
 
 #include "kernels/attention/common/policy.h"

@@ -17,6 +17,8 @@
 
 namespace aiter_like {
 
+// T is the dtype of the partial results.
+template <class T, bool kIsPlain>
 struct MergeSplits {
   static constexpr int kLanes = 8, kRun = 8, kColumns = kLanes * kRun;
   static constexpr int kLog2Subwarps = 5, kSubwarps = 1 << kLog2Subwarps,
@@ -54,6 +56,11 @@ struct MergeSplits {
   };
 
   static AL_HOST_DEVICE int ceil_log2(int n) { return n > 1 ? 32 - __builtin_clz(n - 1) : 0; }
+
+  static AL_HOST_DEVICE bool suits(const MergeSplitsParams& p) {
+    return !kIsPlain || (!is_fp8(p.output.out.dtype) && !p.schedule.shape.log2_segment &&
+                         !p.requests.has_custom_ranges());
+  }
 
   static void launch(const MergeSplitsParams& p, const Stream& stream) {
     const int most_rows = (p.requests.qo_indptr ? p.requests.tokens : 1) * p.requests.heads.divisor;
@@ -101,7 +108,6 @@ struct MergeSplits {
             o.lse && in_row == 0 ? o.lse.at<float>(token, head) : nullptr};
   }
 
-  template <class T>
   struct Splits {
     Floats<kHalf> lse = filled<kHalf>(-kInfinity);
     Array<Packed<T, kRun>, kHalf> values{};
@@ -113,7 +119,6 @@ struct MergeSplits {
     }
   };
 
-  template <class T>
   static AL_DEVICE Merge merge_splits(const Params& p, const Task& task, int column, int spread) {
     const uint32_t step = spread * p.schedule.shape.partial_rows,
                    value_step = step * p.output.width;
@@ -121,7 +126,7 @@ struct MergeSplits {
     const T* values = reinterpret_cast<const T*>(task.partial_out) + column;
     int left = column < p.output.width ? task.splits : 0;
     const auto next_splits = [&] {
-      Splits<T> splits;
+      Splits splits;
       AL_UNROLL
       for (int i = 0; i < kHalf; ++i, left -= spread, lse += step, values += value_step) {
         if (left > 0) splits.lse[i] = *lse, splits.values[i] = load<kRun>(values);
@@ -131,9 +136,9 @@ struct MergeSplits {
     Merge merge;
     AL_NO_UNROLL
     while (left > 0) {
-      const Splits<T> first = next_splits();
+      const Splits first = next_splits();
       if (left > 0) {
-        const Splits<T> second = next_splits();
+        const Splits second = next_splits();
         first.add_to(merge), second.add_to(merge);
       } else {
         first.add_to(merge);
@@ -143,13 +148,12 @@ struct MergeSplits {
   }
 
   // Strictly in order, as `fold_segment` does.
-  template <class T>
   static AL_DEVICE void fold_segments(const Params& p, const Task& task, int column) {
     if (!task.out || column >= p.output.width) return;
     Fold fold;
     Floats<kRun> values{};
     const auto segments_from = [&](int first) {
-      Splits<T> some;
+      Splits some;
       AL_UNROLL
       for (int i = 0; i < kHalf; ++i) {
         if (first + i >= task.splits) continue;
@@ -160,24 +164,23 @@ struct MergeSplits {
       }
       return some;
     };
-    const auto add = [&](const Splits<T>& some) {
+    const auto add = [&](const Splits& some) {
       AL_UNROLL
       for (int i = 0; i < kHalf; ++i)
         fold.step(some.lse[i]), values = fold.add(values, some.values[i]);
     };
     AL_NO_UNROLL
     for (int first = 0; first < task.splits; first += 2 * kHalf) {
-      const Splits<T> early = segments_from(first), late = segments_from(first + kHalf);
+      const Splits early = segments_from(first), late = segments_from(first + kHalf);
       add(early), add(late);
     }
     const auto [lse, factor] = fold.finish(p.output.fold_sinks, task.head);
-    store_result<T>(p.output, task, column, widen(narrow<T>(values * factor)), lse);
+    store_result(p.output, task, column, widen(narrow<T>(values * factor)), lse);
   }
 
-  template <class T>
   static AL_DEVICE void store_result(const AttentionOutput& o, const Task& task, int column,
                                      const Floats<kRun>& values, float lse) {
-    if (is_fp8(o.out.dtype)) [[unlikely]] {
+    if (!kIsPlain && is_fp8(o.out.dtype)) [[unlikely]] {
       store(reinterpret_cast<fp8*>(task.out) + column, quantize_output(o, values, o.out.dtype));
     } else {
       store(reinterpret_cast<T*>(task.out) + column, narrow<T>(values));
@@ -208,8 +211,7 @@ struct MergeSplits {
     sync_block();
   }
 
-  template <class T>
-  static AL_DEVICE void merge_rows(const Params& p, Shared& shared) {
+  static AL_DEVICE void run(const Params& p, Shared& shared) {
     const MergeSummary summary = *p.schedule.summary;
     const Division division = divide(p, summary);
     const int spread = 1 << division.log2_spread, subwarp = threadIdx.x / kLanes;
@@ -227,15 +229,14 @@ struct MergeSplits {
       AL_NO_UNROLL
       for (int skipped = 0; skipped < p.output.width; skipped += stride) {
         const int column = task.column + skipped;
-        if (p.schedule.shape.log2_segment) [[unlikely]] {
-          fold_segments<T>(p, task, column);
+        if (!kIsPlain && p.schedule.shape.log2_segment) [[unlikely]] {
+          fold_segments(p, task, column);
           continue;
         }
-        Merge merge = merge_splits<T>(p, task, column, spread);
+        Merge merge = merge_splits(p, task, column, spread);
         join_subwarps(merge, spread, shared);
         if (!task.out || column >= p.output.width) continue;
-        store_result<T>(p.output, task, column, merge.result(p.output.sinks, task.head),
-                        merge.lse());
+        store_result(p.output, task, column, merge.result(p.output.sinks, task.head), merge.lse());
       }
       span.end(p.profiler, Profiler::kMerge, threadIdx.x == 0);
       first += gridDim.x * kSubwarps;
@@ -245,16 +246,18 @@ struct MergeSplits {
 
   // A plan holds a copy of the lengths, and is wrong for a batch that no longer has them.
   static AL_DEVICE void check_plan(const Params& p, int work_tiles) {
+    Requests all = p.requests;
+    if (kIsPlain) all.drop_custom_ranges();
     const int from_the_end = (gridDim.x - 1 - blockIdx.x) * kThreads + threadIdx.x;  // least busy
     for (int i = from_the_end; i < work_tiles; i += gridDim.x * kThreads) {
       const WorkItem item = p.schedule.items[p.schedule.shape.cta_groups + i];
       const auto is_from = [&](int request) {
-        const Request now = Request::as_scheduled(p.requests, request);
+        const Request now = Request::as_scheduled(all, request);
         return now.first_token == item.first_token && now.tokens == item.tokens &&
-               now.keys == item.keys && now.digest(p.requests, item.request) == item.digest;
+               now.keys == item.keys && now.digest(all, item.request) == item.digest;
       };
       // Tokens that belong to no request lie before the first, or else after the last.
-      if (!is_from(item.request) && (item.request >= 0 || !is_from(p.requests.batch))) {
+      if (!is_from(item.request) && (item.request >= 0 || !is_from(all.batch))) {
         p.stale_plan.report();
       }
     }
@@ -270,11 +273,6 @@ struct MergeSplits {
         if (!is_scale(*values.at<float>(row, column))) is_bad.report();
       }
     }
-  }
-
-  static AL_DEVICE void run(const Params& p, Shared& shared) {
-    p.output.partial_dtype == DType::kBF16 ? merge_rows<bf16>(p, shared)
-                                           : merge_rows<fp16>(p, shared);
   }
 };
 

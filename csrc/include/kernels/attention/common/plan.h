@@ -16,6 +16,7 @@
 
 namespace aiter_like {
 
+template <bool kIsPlain>
 struct Plan {
   static constexpr int kThreads = kMaxCtaGroups + 1;
   static constexpr bool kStartsEarly = true;
@@ -288,7 +289,13 @@ struct Plan {
     p.schedule.items[cta_group] = first;
   }
 
-  static AL_DEVICE void run(const Params& p, Shared& shared) {
+  static AL_HOST_DEVICE bool suits(const PlanParams& p) {
+    return !kIsPlain ||
+           !(p.requests.has_custom_ranges() || p.lists.slots || p.schedule.shape.log2_segment);
+  }
+
+  static AL_DEVICE void run(Params p, Shared& shared) {
+    if (kIsPlain) p.requests.drop_custom_ranges(), p.lists = {}, p.schedule.shape.log2_segment = 0;
     if (p.requests.kv_lens && int(threadIdx.x) < p.requests.batch)
       expect_read(p.requests.kv_lens.at(threadIdx.x));
     wait_for_prior_grid();

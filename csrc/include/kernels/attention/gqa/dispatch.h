@@ -2,7 +2,6 @@
 // it has defined GqaKernels, kPrefillTileRows, kDecodeWaves and kHasSplitKvWarps.
 #pragma once
 
-#include "kernels/attention/common/scheduler_kernels.h"
 #if AL_INSTANCE == 0
 #include "kernels/attention/gqa/list_runs.h"
 #endif

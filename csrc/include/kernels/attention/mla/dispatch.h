@@ -2,8 +2,6 @@
 // after it has defined FamilyParams and MlaKernels<X>.
 #pragma once
 
-#include "kernels/attention/common/scheduler_kernels.h"
-
 namespace aiter_like {
 
 #if AL_INSTANCE > 0
