@@ -50,9 +50,11 @@ struct Sm90MlaCpAsync {
         const Span span;
         typename QkSoftmax<Policy>::Scores scores;
         multiply_stages<X>(scores, shared.stages[kQueryStage], stage, p.row_width(), held);
-        if constexpr (Format::kHasFp8)
-          apply_deferred_scales<X>(p, shared.deferred, scores, shared.stages[kQueryStage], stage);
-        cap_scores<ScoreMod>(p, scores);
+        if ((Format::kHasFp8 && p.defers_scales) | ScoreMod::has_cap(p)) [[unlikely]] {
+          if constexpr (Format::kHasFp8)
+            apply_deferred_scales<X>(p, shared.deferred, scores, shared.stages[kQueryStage], stage);
+          cap_scores<ScoreMod>(p, scores);
+        }
         if (left == 0) arrive(shared.empty[kQueryStage]);
 
         softmax.step(p, item, scores, stage, metadata);

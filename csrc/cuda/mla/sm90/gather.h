@@ -188,9 +188,10 @@ AL_DEVICE void dequantize_any_latent(const RowField& field, const RowAddresses& 
 
 // One pass's fp8 latent parts, waiting in registers. It suits the usual ones: the GPU's own
 // format, 448 or 512 wide, with one scale for a subtile, or two that are adjacent bytes.
-template <class X, int kPass>
+template <class Policy, int kPass>
 class HeldFp8 : QuantizedLanes {
  public:
+  using X = typename Policy::Element;
   static constexpr int kSubtiles = MLAStage::kLastSubtile;
 
   static AL_DEVICE bool suits(const RowField& field) {
@@ -228,6 +229,17 @@ class HeldFp8 : QuantizedLanes {
     }
   }
 
+  // The first use of what was fetched. Its shuffles go together, since each is slow beside wgmma.
+  AL_DEVICE void settle(const RowField& field) {
+    // A zero that ptxas cannot know any sooner, or it would wait for the loads too early.
+    sync_wave();
+    const uint32_t zero = ballot(field.width < 0);
+    for (int i = 0; i < 2; ++i) scale_words_[i] += zero, scale_bytes_[i] += zero;
+    scale_words_ = {held_scale(field, 0), held_scale(field, 1)};
+    AL_UNROLL
+    for (int i = 0; i < kSubtiles && kHoldsScales; ++i) scales_[i] = shared_scale(i);
+  }
+
   // Stores subtiles from `begin` up to `end`.
   AL_DEVICE void commit(const RowField& field, MLAStage& stage, int begin = 0,
                         int end = kSubtiles) const {
@@ -235,13 +247,19 @@ class HeldFp8 : QuantizedLanes {
     AL_UNROLL
     for (int i = 0; i < kSubtiles; ++i) {
       if (i < begin || i >= end || !has_subtile(field, i)) continue;
-      const uint32_t bits = shuffle(held_scale(field, i % 2), lane_id() / 4 * 4 + i / 2);
-      store_values<X>(stage.subtiles[i], kPass, fp8_[i], kNativeE4M3,
-                      bit_cast<float>(ptx::permute(bits, 0, my_half)));
+      store_values<X>(
+          stage.subtiles[i], kPass, fp8_[i], kNativeE4M3,
+          bit_cast<float>(ptx::permute(kHoldsScales ? scales_[i] : shared_scale(i), 0, my_half)));
     }
   }
 
  private:
+  static constexpr bool kHoldsScales = !MlaTiles<Policy>::kHasSegments;  // as registers allow
+
+  AL_DEVICE uint32_t shared_scale(int subtile) const {
+    return shuffle(scale_words_[subtile % 2], lane_id() / 4 * 4 + subtile / 2);
+  }
+
   static AL_DEVICE bool has_subtile(const RowField& field, int i) {
     return i < kSubtiles - 1 || field.width == kMLAMaxLatent;
   }
@@ -257,12 +275,14 @@ class HeldFp8 : QuantizedLanes {
 
   Array<Packed<fp8, 16>, kSubtiles> fp8_;
   Array<uint32_t, 2> scale_words_, scale_bytes_;
+  Array<uint32_t, kSubtiles> scales_;  // once settled
 };
 
 // The same for fp4 rows of 512, whose scales lie close together.
-template <class X, int kPass>
+template <class Policy, int kPass>
 class HeldFp4 : QuantizedLanes {
  public:
+  using X = typename Policy::Element;
   static constexpr int kSubtiles = MLAStage::kLastSubtile;
 
   static AL_DEVICE bool suits(const RowField& field) {
@@ -286,6 +306,8 @@ class HeldFp4 : QuantizedLanes {
       runs_[i] = load_global<Run>(runs + part() + 4 * i);
     }
   }
+
+  AL_DEVICE void settle(const RowField&) {}  // a lane has its own scales
 
   AL_DEVICE void commit(const RowField& field, MLAStage& stage, int begin = 0,
                         int end = kSubtiles) const {

@@ -116,9 +116,9 @@ class MlaProducer {
     }
     RowAddresses rows = RowAddresses::of(from, run.first);
     if (Format::kHasFp8 && from.rope.data.dtype != DType::kE4M3Fnuz) {
-      if (HeldFp8<X, 0>::suits(from.latent)) [[likely]]
+      if (HeldFp8<Policy, 0>::suits(from.latent)) [[likely]]
         return load_held<HeldFp8>(run, walk, from, rows, is_query);
-      if (HeldFp4<X, 0>::suits(from.latent))
+      if (HeldFp4<Policy, 0>::suits(from.latent))
         return load_held<HeldFp4>(run, walk, from, rows, is_query);
     }
 
@@ -144,27 +144,31 @@ class MlaProducer {
 
   // Half of the rows are on their way while the other half are dequantised. ptxas makes a warp
   // wait for all of its loads together, so a half is asked for only once the other has been
-  // touched.
+  // settled.
   template <template <class, int> class Held>
   AL_DEVICE void load_held(const Run& run, Walk& walk, const RowSource& from, RowAddresses rows,
                            bool is_query) {
     const bool leads_group = blockIdx.x % p.schedule.shape.group_ctas == 0;
-    Held<X, 0> upper;
+    Held<Policy, 0> upper;
     const auto scale_offsets = upper.scale_offsets(from.latent);
     upper.fetch(from.latent, rows, scale_offsets);
     if (rows.exists()) rows.prefetch_quantized(from);
     AL_NO_UNROLL
     for (int left = run.tiles; left > 0; --left) {
       const Span span;
+      upper.settle(from.latent);
+      sync_wave();
       const RowAddresses ahead = RowAddresses::of(from, is_query ? RowIndex{} : walk.next(p));
-      Held<X, 1> lower;
+      Held<Policy, 1> lower;
       lower.fetch(from.latent, rows, scale_offsets);
       if (leads_group && ahead.exists()) ahead.prefetch_quantized(from);
-      const FieldCopy rope = FieldCopy::of_rope(from.rope, rows);
       MLAStage& stage = await_stage(is_query);
-      rope.start_rope(from, stage);
       upper.commit(from.latent, stage);
+      const FieldCopy rope = FieldCopy::of_rope(from.rope, rows);
+      lower.settle(from.latent);
+      rope.start_rope(from, stage);
       lower.commit(from.latent, stage, 0, 1);
+      sync_wave();
       upper.fetch(from.latent, ahead, scale_offsets);
       sync_wave();  // or ptxas puts those loads off to the end of the tile
       lower.commit(from.latent, stage, 1);

@@ -25,7 +25,7 @@ struct Sm90MlaSwapAB {
   static constexpr int kMinBlocks = kHasFp8 ? 1 : 2;      // leaves the merge registers to wait in
   static constexpr int kRegisters = kHasFp8 ? 168 : 128;  // at launch
   static constexpr int kProducerRegisters =
-      kRows > 16 ? (kHasFp8 ? 136 : 56) : (kHasFp8 ? 176 : 96);
+      kRows > 16 ? (kHasFp8 ? 152 : 56) : (kHasFp8 ? 176 : 96);
   static constexpr int kAttentionRegisters =
       kRegisters + kProducers * (kRegisters - kProducerRegisters);
   static constexpr bool kStartsEarly = true;

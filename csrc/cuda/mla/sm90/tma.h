@@ -104,11 +104,14 @@ struct Sm90MlaTma {
                         map_of(source.rope.width ? source.rope : source.latent), rows};
     };
     const PageTable& list = p.page_table;
+    // Keys that a CTA group shares give way too, if it has segments' results to keep in L2.
+    const ScheduleShape& shape = p.schedule.shape;
+    const int once_rows = shape.log2_segment ? shape.work_tile_rows() : Stage::kRows;
     const TmaParams params{
         p,
         {maps_of(p.sources[Params::kQueries], p.requests.tokens, p.requests.heads.divisor),
          maps_of(p.sources[Params::kCache], list.pages.size, list.page_size.divisor)},
-        p.requests.tokens * p.requests.heads.divisor <= int64_t{p.requests.batch} * Stage::kRows};
+        p.requests.tokens * p.requests.heads.divisor <= int64_t{p.requests.batch} * once_rows};
     launch_kernel<Sm90MlaTma>({p.schedule.shape.blocks()}, params, stream);
   }
 
