@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from aiter_like.ops.attention.variants import FP8
-from aiter_like.testing import Guards, marked
+from aiter_like.testing import Guards, assert_same_bits, marked
 from aiter_like.testing.attention.cases import (
     attention_arguments,
     attention_plan,
     packed,
     run_and_check_attention,
+    run_attention,
     with_group_scales,
 )
 from aiter_like.testing.formats import FP4
@@ -134,3 +135,20 @@ def test_values_of_8(device):
     """Over 8 values, about one row in 30,000 exceeds the tolerance by chance. So these are few."""
     torch.manual_seed(0)
     run_and_check_attention(attention_arguments(device, [150, 70], [20, 1], value_dim=8))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("sizes", "heads", "page_size"), [((72, 72), 3, None), ((72, 40), 9, 1), ((88, 56), 6, 16)]
+)
+def test_a_head_that_starts_mid_sector_ignores_the_head_before(device, sizes, heads, page_size):
+    """Hopper moves the rows of such a head, here the second, by 16 bytes."""
+    shape = {"heads": heads, "kv_heads": 3, "head_dim": sizes[0], "value_dim": sizes[1]}
+    a = attention_arguments(device, [150, 40], [70, 33], page_size=page_size, **shape)
+    expected, guards, group = run_and_check_attention(a)[0], Guards(), heads // 3
+    for name in ("k_cache", "v_cache") if page_size else ("k", "v"):
+        a[name][..., 0, :] = torch.nan
+    a["q"][:, :group] = torch.nan
+    a["out"] = guards.around(marked(expected.shape, expected.dtype, device))
+    assert_same_bits(run_attention(a)[0][:, group:], expected[:, group:])
+    guards.assert_intact()

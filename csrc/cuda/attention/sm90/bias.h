@@ -105,6 +105,11 @@ struct Sm90PrefillBias {
     ptx::commit_copies();
   }
 
+  AL_DEVICE const T* pair_at(int i, int skew) const {
+    return reinterpret_cast<const T*>(staged(i / 8, i % 2) + skew) + lane % 4 * 2 +
+           Layout::key(i / 2 % 4 * 2);
+  }
+
   // Calls `use(i, values)` for each pair of a round, in the order of ldmatrix.
   AL_DEVICE void read(auto use) const {
     ptx::wait_for_copies<0>();
@@ -117,12 +122,13 @@ struct Sm90PrefillBias {
         AL_UNROLL
         for (int i = 0; i < 4; ++i) use(4 * step + i, unpack_pair(typename Shared::X{}, pairs[i]));
       }
+    } else if (kIsWide && !Shared::kHasFp8 && p.has_aligned_bias) {
+      AL_UNROLL
+      for (int i = 0; i < kBlocks * kPerBlock; ++i) use(i, widen(load<2>(pair_at(i, 0))));
     } else {
       AL_UNROLL
       for (int i = 0; i < kBlocks * kPerBlock; ++i) {
-        const int r = i % 2, pair = i / 2;
-        const T* const two = reinterpret_cast<const T*>(staged(pair / 4, r) + skew_of(row(r))) +
-                             lane % 4 * 2 + Layout::key(pair % 4 * 2);
+        const T* const two = pair_at(i, skew_of(row(i % 2)));
         use(i, {widen(two[0]), widen(two[1])});
       }
     }

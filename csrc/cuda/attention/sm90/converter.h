@@ -30,7 +30,7 @@ class Sm90PrefillConverter {
         barriers.landed.wait(keys.parity);
         flags = read_metadata(&shared_.key_tiles[keys.stage].flags);
         if (!(flags & KeyTile::kIsEnd)) widen(shared_.keys[keys.stage], keys.stage);
-        barriers.full.arrive_as_warp();
+        arrive(barriers.full);
       }
       if (!Shared::kHasMoreValues && !widen_values(values, steps > 0)) return;
       if (has_queries && Shared::kQueryTiles > 1) convert_queries();
@@ -53,7 +53,7 @@ class Sm90PrefillConverter {
         read_metadata(&shared_.value_flags[at.stage]) & KeyTile::kIsEnd)
       return false;
     if (exist) widen(shared_.values[at.stage], Shared::kKeyStages + at.stage);
-    shared_.values_barriers[at.stage].full.arrive_as_warp();
+    arrive(shared_.values_barriers[at.stage].full);
     return true;
   }
 

@@ -441,22 +441,23 @@ struct Sm90PrefillOfWidth {
       Floats<2> factors{results[0].factor, results[1].factor};
       if (ballot(place.lse || place.sink)) {
         const Floats<2> pair = shuffle(lse, lane % 8 * 4);
-        const float mine = lane & 8 ? pair[1] : pair[0];
+        const float my_lse = lane & 8 ? pair[1] : pair[0];
         if (exists && place.lse && lane < Layout::kRows && first_column() == 0)
-          *place.lse = mine == -kInfinity && done.partial < 0 ? p_.output.empty_lse : mine;
-        const float share = exists ? share_beside_sink(place.sink, 0, mine) : 0;
+          *place.lse = my_lse == -kInfinity && done.partial < 0 ? p_.output.empty_lse : my_lse;
+        const float share = exists ? share_beside_sink(place.sink, 0, my_lse) : 0;
         factors = factors * Floats<2>{shuffle(share, lane / 4), shuffle(share, lane / 4 + 8)};
       }
       output_ = {output_[0] * factors[0], output_[1] * factors[1]};
       const char* const staged = shared_.staging[thread / kWaveSize].bytes;
       const int chunk = lane % 8, rows_left = done.rows - first_row - lane / 8;
-      const int columns_left = p_.output.width - first_column() - chunk * 8;
+      const int mine = first_column() + (chunk - Shared::skew(p_.v, p_.values, done.kv_head())) * 8;
+      const int columns_left = p_.output.width - mine;
       const bool is_fp8 = Format::has_fp8_output(p_, done);
       Array<char*, 4> to;
       AL_UNROLL
       for (int i = 0; i < 4; ++i) {
-        to[i] = shuffle(static_cast<char*>(place.values), i * 4 + lane / 8) +
-                (first_column() + chunk * 8) * (is_fp8 ? 1 : 2);
+        to[i] =
+            shuffle(static_cast<char*>(place.values), i * 4 + lane / 8) + mine * (is_fp8 ? 1 : 2);
       }
       const auto store_all = [&](auto store_run) {
         AL_UNROLL
@@ -481,7 +482,7 @@ struct Sm90PrefillOfWidth {
             sync_wave();
             AL_UNROLL
             for (int i = 0; i < kAtOnce; ++i) {
-              if ((first + i) * 4 < rows_left && column < columns_left)
+              if ((first + i) * 4 < rows_left && column < columns_left && column + mine >= 0)
                 store_run(to[first + i], column, as_if_folded(runs[i]));
             }
           }

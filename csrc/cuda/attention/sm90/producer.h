@@ -83,13 +83,17 @@ class Sm90PrefillProducer {
   }
 
   AL_DEVICE void find_options(const CtaTile& tile, typename Shared::ItemOptions& options) const {
+    typename Shared::RowOptions found;  // a block without rows repeats the one before
     AL_NO_UNROLL
-    for (int row = lane_id(); row < Shared::kQueryTiles * Queries::kRows; row += kWaveSize) {
-      options[row] = {
-          Mask::range(p_, tile, row),
-          Mask::has_list(p_) ? uint32_t(Mask::words(p_, tile, row) - p_.lists.words) : 0,
-          ScoreMod::has_alibi(p_) ? ScoreMod::alibi_slope(p_, tile, row) : 0,
-          ScoreMod::has_bias(p_) ? ScoreMod::bias_row(p_, tile, row) : nullptr};
+    for (int first = 0; first < Shared::kQueryTiles * Queries::kRows; first += kBlockRows) {
+      const int row = first + lane_id();
+      if (first == 0 || first < uniform(tile.rows)) {
+        found = {Mask::range(p_, tile, row),
+                 Mask::has_list(p_) ? uint32_t(Mask::words(p_, tile, row) - p_.lists.words) : 0,
+                 ScoreMod::has_alibi(p_) ? ScoreMod::alibi_slope(p_, tile, row) : 0,
+                 ScoreMod::has_bias(p_) ? ScoreMod::bias_row(p_, tile, row) : nullptr};
+      }
+      options[row] = found;
     }
   }
 
@@ -114,18 +118,23 @@ class Sm90PrefillProducer {
     TileBarriers& barriers = shared_.queries_barriers[at.stage];
     Barrier& landed = Shared::kConvertsQueries ? barriers.landed : barriers.full;
     const int first = index * Queries::kRows, rows = uniform(tile.rows);
-    if (Shared::kQueryStages < 4 && !uniform(barriers.empty.test(at.parity)))
+    if (Shared::kQueryStages < 4 && first < rows && !uniform(barriers.empty.test(at.parity)))
       prefetch_queries(tile, first);
     if (!p_.queries.box_rows && index + 1 < Shared::kQueryTiles)
       prefetch_queries(tile, first + Queries::kRows);
     barriers.empty.wait(at.parity);
+    // Rows that do not exist are zeros, or they could upset a warp's speculation. An invariant call
+    // has none, so they may be other requests' queries, or whatever the stage held.
+    const bool needs_zeros = !kIsInvariant || !p_.is_invariant;
+    const int skew = Shared::skew(p_.k, p_.keys, tile.kv_head());
     bool has_gathered = false;
     AL_NO_UNROLL
     for (int row = 0; row < Queries::kRows && rows > 0; row += kBlockRows) {
       const int left = rows - first - row;
-      if (!p_.queries.box_rows || (left > 0 && left < kBlockRows)) {
+      if (left <= 0 && !needs_zeros) break;
+      if (!p_.queries.box_rows || (left > 0 && left < kBlockRows && needs_zeros)) {
         list_rows(queries, row, tile.query_address(p_, first + row + lane_id()));
-        gather(queries, row, p_.queries, false);
+        gather(queries, row, p_.queries, skew, false);
         has_gathered = true;
         continue;
       }
@@ -135,7 +144,7 @@ class Sm90PrefillProducer {
         AL_UNROLL
         for (int subtile = 0; subtile < Queries::kSubtiles; ++subtile) {
           ptx::tma_load(queries.landing(row) + subtile * Queries::kSubtileBytes, p_.queries.map,
-                        landed.address(), subtile * SmemTileSw128::kColumns, head,
+                        landed.address(), subtile * SmemTileSw128::kColumns - 8 * skew, head,
                         left > 0 ? tile.first_token + token : p_.requests.tokens);
         }
       }
@@ -264,7 +273,8 @@ class Sm90PrefillProducer {
         shared_.value_flags[at.stage] = keys.flags;
       if (is_end) return landed.arrive_as_warp();
 
-      if (source.box_rows) copy_boxes(tiles[at.stage], source, located, gathered, landed);
+      const int skew = Shared::skew(cache, source, located.kv_head);
+      if (source.box_rows) copy_boxes(tiles[at.stage], source, skew, located, gathered, landed);
       if constexpr (Shared::kHasNvfp4) {
         if (Format::is_nvfp4(p_)) copy_scales<kIsKeys>(at.stage, source, located, gathered, landed);
       }
@@ -283,7 +293,7 @@ class Sm90PrefillProducer {
             !ballot(~valid) && source.chunks == Tile::kLoadedSubtiles * kLanesPerRow;
         AL_NO_UNROLL
         for (int i = 0; i < kBlocks; ++i) {
-          if (gathered >> i & 1) gather(tiles[at.stage], i * kBlockRows, source, is_whole);
+          if (gathered >> i & 1) gather(tiles[at.stage], i * kBlockRows, source, skew, is_whole);
         }
         // Without TMA this warp has no time to wait, so the consumers fence.
         Tile::kIsWidened || !source.box_rows ? ptx::hold_for_copies(landed.address())
@@ -316,8 +326,8 @@ class Sm90PrefillProducer {
 
   // A box whose keys do not exist lies outside the tensor, and arrives as zeros.
   template <class Tile>
-  static AL_DEVICE void copy_boxes(Tile& tile, const RowSource& source, const LocatedTile& located,
-                                   uint32_t gathered, Barrier& landed) {
+  static AL_DEVICE void copy_boxes(Tile& tile, const RowSource& source, int skew,
+                                   const LocatedTile& located, uint32_t gathered, Barrier& landed) {
     constexpr int kBlockBytes = Tile::kLoadedSubtiles * kBlockRows * Tile::kRowBytes;
     if (!ptx::elect_one()) return;
     const int kv_head = located.kv_head;
@@ -333,7 +343,7 @@ class Sm90PrefillProducer {
         AL_UNROLL
         for (int subtile = 0; subtile < Tile::kLoadedSubtiles; ++subtile) {
           ptx::tma_load(tile.landing(i * kBlockRows + row) + subtile * Tile::kSubtileBytes,
-                        source.map, landed.address(), subtile * SmemTileSw128::kColumns,
+                        source.map, landed.address(), subtile * SmemTileSw128::kColumns - 8 * skew,
                         places[i].inner, kv_head, places[i].outer);
         }
       }
@@ -355,7 +365,8 @@ class Sm90PrefillProducer {
 
   // Fills such a block. If it `is_whole`, no part of it is zeros.
   template <class Tile>
-  static AL_DEVICE void gather(Tile& tile, int first, const RowSource& source, bool is_whole) {
+  static AL_DEVICE void gather(Tile& tile, int first, const RowSource& source, int skew,
+                               bool is_whole) {
     const uint32_t lane = Shared::kHasNvfp4 ? ptx::opaque(threadIdx.x) % kWaveSize : lane_id();
     const int my_row = lane / kLanesPerRow, part = lane % kLanesPerRow;
     sync_wave();
@@ -367,12 +378,13 @@ class Sm90PrefillProducer {
     sync_wave();
     const uint32_t corner = tile.landing(first) + SmemTileSw128::offset(my_row, part);
     const auto copy = [&](int subtile, bool exists) {
-      const bool is_inside = subtile * kLanesPerRow + part < source.chunks;
+      const bool is_inside =
+          uint32_t(subtile * kLanesPerRow + part - skew) < uint32_t(source.chunks);
       AL_UNROLL
       for (int row = 0; row < kBlockRows; row += kAtOnce) {
         ptx::copy_16_async(
             (corner ^ row % 8 * 16) + row * Tile::kRowBytes + subtile * Tile::kSubtileBytes,
-            from[row / kAtOnce] + part * 16 + subtile * Tile::kRowBytes,
+            from[row / kAtOnce] + (part - skew) * 16 + subtile * Tile::kRowBytes,
             exists || (is_inside && from[row / kAtOnce]));
       }
     };

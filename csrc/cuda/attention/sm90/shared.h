@@ -190,12 +190,21 @@ struct Sm90PrefillShared {
   TileBarriers queries_barriers[kQueryStages], keys_barriers[kKeyStages],
       values_barriers[kValueStages];
 
+  // Rows of an odd number of chunks, as heads of 72 are, start mid-sector in every other head, and
+  // TMA then takes twice as much of L2. So those land a chunk further right, after zeros. Queries
+  // move with the keys, and results with the values. Returns by how many chunks.
+  static AL_DEVICE int skew(const Strided<3>& cache, const RowSource& source, int kv_head) {
+    if (kKeyWidth % SmemTileSw128::kColumns == 0) return 0;
+    return source.chunks & uintptr_t(cache.at(0, 0, kv_head)) / 16 & 1;
+  }
+
   // For the block's first four threads.
   AL_DEVICE void init_barriers() {
-    // Threads that share queries arrive one by one, which racecheck can follow.
+    // The converter's threads, and those that share queries, arrive one by one, which racecheck can
+    // follow.
     const auto init = [](TileBarriers& barriers, int each_warp, bool is_converted, int consumers) {
       if (is_converted) barriers.landed.init(each_warp);
-      barriers.full.init(is_converted ? 4 * each_warp : each_warp);
+      barriers.full.init(is_converted ? kWarpgroup : each_warp);
       barriers.empty.init(consumers);
     };
     const int i = threadIdx.x;
