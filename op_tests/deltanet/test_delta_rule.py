@@ -59,6 +59,21 @@ def test_a_head_has_the_same_bits_alone_and_on_a_full_gpu(make, on_gpu):
     assert_same_bits(alone["state"], a["state"][:, :1])
 
 
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(128, 128), (40, 24), (64, 72)])
+def test_one_pass_touches_only_its_prompts_tokens(make, on_gpu, key_dim, value_dim):
+    """Decodes of NaN lie between the prompts, whose last chunks are short."""
+    shape = {"heads": 2, "value_heads": 128 if on_gpu else 8}
+    a = make([7, 1, 37, 1, 64, 1, 95, 33], key_dim=key_dim, value_dim=value_dim, **shape)
+    a["q"] = a["q"][:1, :1].expand_as(a["q"])
+    expected, guards = run_and_check_rule(a | {"state": a["state"].clone()}), Guards()
+    decodes = [7, 45, 110]
+    a["k"][decodes] = a["v"][decodes] = expected[decodes] = torch.nan
+    a |= {name: guards.around(a[name]) for name in ("k", "v", "state")}
+    out = gated_delta_rule(**a, out=guards.around(torch.empty_like(expected)))
+    torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
+    guards.assert_intact()
+
+
 def test_more_requests_than_one_round_of_the_plan(device):
     lengths = [0] * 250 + [40, 1, 9, 0, 0, 6, 35, 70, 2]
     run_and_check_rule(make_rule(device, lengths, per_channel=False, key_dim=32, value_dim=32))

@@ -8,14 +8,13 @@ namespace aiter_like {
 
 template <class X, bool kPerChannel>
 struct DeltaKernels {
-  static constexpr int kHeadGateBlocks = AL_ARCH < 90 ? 4 : 5;  // 5 spills on sm80
 #if AL_HOPPER_KERNELS
   using Products = WarpgroupProducts<X>;
   using Fused = std::conditional_t<kPerChannel, ChunksInTurns<X>, PipelinedChunks<X>>;
 #else
   using Products = WaveProducts<X>;
 #endif
-  using Save = SaveChunks<X, kPerChannel, Products, kPerChannel ? 2 : kHeadGateBlocks>;
+  using Save = SaveChunks<X, kPerChannel, Products, kPerChannel ? 2 : 4>;
   using Scan = ScanChunks<X, kPerChannel, Products, AL_HOPPER_KERNELS ? 3 : 2, 1>;
 };
 

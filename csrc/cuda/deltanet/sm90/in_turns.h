@@ -72,7 +72,8 @@ struct ChunksInTurns {
       await_copies<0>();
       sync_group();
       if (prepared < chunks) {
-        Prepare::run(p, scalars, scratch.inputs, scratch, chunk(prepared).prepared(), sync_group);
+        Prepare::run(p, scalars, scratch.inputs, scratch, chunk(prepared).prepared(), sync_group,
+                     [] {});
       }
       if (!Prepare::solves()) start_copies(scanned, prepared + kGroups);
       ptx::fence_async_proxy();
@@ -101,6 +102,10 @@ struct ChunksInTurns {
   // How much longer two passes take, with the GPU full. Measured on an H200.
   static float slack(const DeltaRuleParams& p) {
     return p.value_dim > kGroups * kStateRows ? 0 : 1.25f;
+  }
+
+  static void launch(const DeltaRuleParams& p, int64_t blocks, const Stream& stream) {
+    launch_kernel<ChunksInTurns>({blocks}, p, stream);
   }
 };
 

@@ -1,178 +1,192 @@
 // Both passes in one kernel, for a gate for each head. A block has one head of one prompt at a
 // time, and its chunks go round a ring of stages:
 //
-//   a warpgroup copies and multiplies --> two pairs of warps take turns to solve --> two warpgroups
-//   scan, with half of the state each
+//   one warp loads --> a warpgroup multiplies --> three warps solve --> two warpgroups scan, with
+//   half of the state each --> the first warp stores
 //
-// The first runs ahead into the block's next prompt.
+// The earlier steps run ahead into the block's next prompt.
 #pragma once
 
 #include "kernels/deltanet/plan.h"
 #include "kernels/deltanet/prepare.h"
 #include "kernels/deltanet/state.h"
 #include "products.h"
+#include "token_boxes.h"
 
 namespace aiter_like {
 
 template <class X>
 struct PipelinedChunks {
   static constexpr int kScanners = 2, kThreads = (kScanners + 2) * kWarpgroup;
-  static constexpr int kSolvers = 2, kSolverThreads = kWarpgroup / kSolvers;
-  static constexpr int kStages = 6, kAhead = 2;
+  static constexpr int kStages = 6, kScratches = 3;
   static constexpr int kRegisters = 65536 / kThreads;
+  // The last 16 rows of a solve are twice the work of the first, so two warps take them in turns.
+  static constexpr int kTurns = 2;
 
   using Prepare = PrepareChunk<X, false, WarpgroupProducts<X>>;
   using State = PromptState<X, false, WarpgroupProducts<X>>;
 
+  struct Params : DeltaRuleParams {
+    TokenBoxes q_boxes, k_boxes, v_boxes, out_boxes;
+
+    Params(const DeltaRuleParams& p, int device)
+        : DeltaRuleParams(p),
+          q_boxes(device, p.q, p.requests.tokens, key_heads(p), p.key_dim),
+          k_boxes(device, p.k, p.requests.tokens, key_heads(p), p.key_dim),
+          v_boxes(device, p.v, p.requests.tokens, p.value_heads.divisor, p.value_dim),
+          out_boxes(device, p.out, p.requests.tokens, p.value_heads.divisor, p.value_dim) {}
+
+    static int key_heads(const DeltaRuleParams& p) {
+      return p.value_heads.divisor / p.group.divisor;
+    }
+  };
+
   struct alignas(1024) Stage {
-    typename State::Values values[kScanners];
+    typename State::Values values[kScanners];  // and then the outputs
     Chunk<X, false> chunk;
-    int item;  // or -1 after the last
-    StageBarriers barriers;
-  };
-
-  struct Gates {
     alignas(16) float log_decay[kChunkTokens], beta[kChunkTokens];
+    TokenRange tokens;  // none after the last chunk
+    int head;
+    Prompt prompt;  // with its first chunk
+    Barrier loaded, multiplied, solved, scanned;
   };
-
-  static constexpr int kGateChunks = 2 * kGroupWaves;
 
   struct Shared {
     Stage stages[kStages];
-    typename Prepare::Scratch scratch[kSolvers];
-    StageBarriers scratch_barriers[kSolvers];
-    Gates gates[kGateChunks];
-    int item;
+    typename Prepare::Scratch scratch[kScratches];
   };
 
-  static AL_DEVICE void prefetch_state(const DeltaRuleParams& p, const Prompt& prompt, int head) {
-    const int row = threadIdx.x % kWarpgroup;
-    if (!prompt.has_state || row >= p.value_dim) return;
+  static AL_DEVICE void prefetch_state(const Params& p, const Prompt& prompt, int head) {
+    if (!prompt.has_state) return;
     AL_NO_UNROLL
-    for (int at = 0; at < p.key_dim << (p.state.dtype == DType::kF32 ? 2 : 1); at += 128)
-      ptx::prefetch_to_l2(p.state.at(prompt.slot, head, row) + at);
-  }
-
-  // What `RowPieces` does, in fewer instructions.
-  static AL_DEVICE void start_copies(const DeltaRuleParams& p, TokenRange tokens, int head,
-                                     Stage& stage) {
-    const int column = threadIdx.x % 16 * 8, first_row = threadIdx.x % kWarpgroup / 16;
-    const auto copy = [&](const Strided<2>& tensor, int head, int columns, const X* to) {
-      const char* const from = move_words(tensor.at(tokens.first, head) + column * sizeof(X),
-                                          [](uint32_t word) { return ptx::opaque(word); });
-      AL_UNROLL
-      for (int row = 0; row < kChunkTokens; row += 8) {
-        const uint32_t token = min(first_row + row, tokens.count - 1);
-        ptx::copy_16_async<false>(ptx::shared_address(to) + row * 128,
-                                  from + uint64_t{token} * uint32_t(tensor.byte_stride[0]),
-                                  column < columns);
-      }
-    };
-    const X* const keys = stage.chunk.inputs.at(first_row, column);
-    copy(p.k, p.group.div(head), p.key_dim, keys);
-    copy(p.q, p.group.div(head), p.key_dim, keys + kChunkTokens * 64);
-    copy(p.v, head, p.value_dim,
-         stage.values[column / kStateRows].at(first_row, column % kStateRows));
-  }
-
-  static AL_DEVICE void copy_and_multiply(const DeltaRuleParams& p, int items, Shared& shared) {
-    const auto sync = [] { ptx::sync_named<1, kWarpgroup>(); };
-    const int wave = uniform(wave_id() % 4);
-    PipelineState<kStages> copied{.parity = 1}, multiplied;
-    PipelineState<kSolvers> solver{.parity = 1};
-    const auto claim_stage = [&](int item) -> Stage& {
-      Stage& stage = shared.stages[copied.stage];
-      stage.barriers.empty.wait(copied.parity), copied.advance();
-      if (threadIdx.x % kWarpgroup == 0) stage.item = item;
-      return stage;
-    };
-    const auto hand_over = [&](auto fill) {
-      StageBarriers& barriers = shared.scratch_barriers[solver.stage];
-      barriers.empty.wait(solver.parity);
-      fill(shared.scratch[solver.stage]);
-      arrive(barriers.full), solver.advance();
-    };
-    for (int item = blockIdx.x; item < items; item = uniform(shared.item)) {
-      const auto [nth, head] = p.value_heads.divmod(item);
-      const Prompt prompt = read_prompt(p.plan, nth);
-      const int chunks = ceil_div(prompt.tokens, kChunkTokens);
-      auto scalars = Prepare::fetch(p, chunk_tokens(prompt, wave), head);
+    for (int row = lane_id(); row < p.value_dim; row += kWaveSize) {
       AL_NO_UNROLL
-      for (int index = -kAhead; index < chunks; ++index) {
-        if (index >= 0) {
-          // Each warp sums the gates of one of the next four chunks.
-          if (index % kGroupWaves == 0) {
-            Gates& mine = shared.gates[uint32_t(index + wave) % kGateChunks];
-            mine.log_decay[lane_id()] = Prepare::log2_decay(p, scalars);
-            mine.beta[lane_id()] = Prepare::beta_of(p, scalars);
-            scalars = Prepare::fetch(p, chunk_tokens(prompt, index + kGroupWaves + wave), head);
-          }
-          ptx::wait_for_copies<kAhead - 1>();
-          ptx::fence_async_proxy();
-          sync();
-          const Gates& gates = shared.gates[uint32_t(index) % kGateChunks];
-          const auto& inputs = shared.stages[multiplied.stage].chunk.inputs;
-          hand_over([&](auto& scratch) {
-            Prepare::decayed_products(wave, inputs, scratch, gates.log_decay, [&] {
-              if (wave == 0) scratch.log_decay[0][lane_id()] = gates.log_decay[lane_id()];
-              if (wave == 1) scratch.beta[lane_id()] = gates.beta[lane_id()];
-            });
-          });
-          multiplied.advance();
-        }
-        if (index + kAhead < chunks)
-          start_copies(p, chunk_tokens(prompt, index + kAhead), head, claim_stage(item));
-        ptx::commit_copies();
-        if (index == -1) prefetch_state(p, prompt, head);
-      }
-      if (threadIdx.x % kWarpgroup == 0) shared.item = take_item(p.plan);
-      sync();
+      for (int at = 0; at < p.key_dim << (p.state.dtype == DType::kF32 ? 2 : 1); at += 128)
+        ptx::prefetch_to_l2(p.state.at(prompt.slot, head, row) + at);
     }
-    for (int i = 0; i < kSolvers; ++i) claim_stage(-1), hand_over([](auto&) {});
   }
 
-  static AL_DEVICE void solve(const DeltaRuleParams& p, Shared& shared) {
-    const int solver = uniform(wave_id() % 4 / 2), wave = uniform(wave_id() % 2);
-    StageBarriers& barriers = shared.scratch_barriers[solver];
-    for (int at = solver, parity = 0;; at = (at + kSolvers) % kStages, parity ^= 1) {
-      Stage& stage = shared.stages[at];
-      barriers.full.wait(parity);
-      const bool is_end = uniform(stage.item) < 0;
-      if (!is_end) Prepare::solve(p, wave, shared.scratch[solver], stage.chunk.mixing);
+  // Waits for the stage's last chunk, starts to store its outputs, and names the next.
+  static AL_DEVICE void turn_over(const Params& p, Stage& stage, uint32_t parity, TokenRange tokens,
+                                  int head) {
+    stage.scanned.wait(parity);
+    const TokenRange done{uniform(stage.tokens.first), uniform(stage.tokens.count)};
+    const int done_head = uniform(stage.head);
+    if (!ptx::elect_one()) return;
+    if (done.count) {
       ptx::fence_async_proxy();
-      arrive(stage.barriers.full), arrive(barriers.empty);
-      if (is_end) return;
+      AL_UNROLL
+      for (int i = 0; i < kScanners; ++i)
+        p.out_boxes.store(&stage.values[i], done, done_head, i * kStateRows);
+      ptx::commit_stores();
     }
+    stage.tokens = tokens, stage.head = head;
   }
 
-  static AL_DEVICE void scan(const DeltaRuleParams& p, int scanner, Shared& shared) {
-    for (PipelineState<kStages> at;;) {
-      shared.stages[at.stage].barriers.full.wait(at.parity);
-      const int item = uniform(shared.stages[at.stage].item);
-      if (item < 0) return;
+  static AL_DEVICE void start_loads(const Params& p, Stage& stage, TokenRange tokens, int head) {
+    if (!ptx::elect_one()) return;
+    ptx::mbarrier_expect(stage.loaded.address(), sizeof stage.values + sizeof stage.chunk.inputs);
+    AL_UNROLL
+    for (int column = 0; column < kMaxKeyDim; column += 64) {
+      const int key_head = p.group.div(head);
+      p.k_boxes.load(stage.chunk.inputs.at(0, column), stage.loaded, tokens, key_head, column);
+      p.q_boxes.load(stage.chunk.inputs.at(kChunkTokens, column), stage.loaded, tokens, key_head,
+                     column);
+    }
+    ptx::wait_until_stores_have_read();
+    AL_UNROLL
+    for (int i = 0; i < kScanners; ++i)
+      p.v_boxes.load(&stage.values[i], stage.loaded, tokens, head, i * kStateRows);
+  }
+
+  static AL_DEVICE void load_and_store(const Params& p, int items, Shared& shared) {
+    PipelineState<kStages> at{.parity = 1};
+    for (int item = blockIdx.x; item < items;
+         item = shuffle(lane_id() == 0 ? take_item(p.plan) : 0, 0)) {
       const auto [nth, head] = p.value_heads.divmod(item);
       const Prompt prompt = read_prompt(p.plan, nth);
-      State state(p, prompt, head, scanner * kStateRows);
+      auto scalars = Prepare::fetch(p, chunk_tokens(prompt, 0), head);
+      AL_NO_UNROLL
+      for (int index = 0; index * kChunkTokens < prompt.tokens; ++index, at.advance()) {
+        const float log_decay = Prepare::log2_decay(p, scalars);
+        const float beta = Prepare::beta_of(p, scalars);
+        scalars = Prepare::fetch(p, chunk_tokens(prompt, index + 1), head);
+        Stage& stage = shared.stages[at.stage];
+        turn_over(p, stage, at.parity, chunk_tokens(prompt, index), head);
+        stage.log_decay[lane_id()] = log_decay, stage.beta[lane_id()] = beta;
+        if (index == 0 && lane_id() == 0) stage.prompt = prompt;
+        start_loads(p, stage, chunk_tokens(prompt, index), head);
+        arrive(stage.loaded);
+        if (index == 0) prefetch_state(p, prompt, head);
+      }
+    }
+    AL_NO_UNROLL
+    for (int i = 0; i < kStages; ++i, at.advance()) {
+      turn_over(p, shared.stages[at.stage], at.parity, {}, 0);
+      arrive(shared.stages[at.stage].loaded);
+    }
+    if (ptx::elect_one()) ptx::wait_until_stores_have_read();
+  }
+
+  static AL_DEVICE void multiply(Shared& shared) {
+    const int wave = uniform(wave_id() % 4);
+    PipelineState<kStages> at, last_user{.stage = kStages - kScratches, .parity = 1};
+    for (int ends = 0; ends < kTurns; at.advance(), last_user.advance()) {
+      Stage& stage = shared.stages[at.stage];
+      auto& scratch = shared.scratch[at.stage % kScratches];
+      stage.loaded.wait(at.parity);
+      if (uniform(stage.tokens.count)) {
+        shared.stages[last_user.stage].solved.wait(last_user.parity);
+        Prepare::decayed_products(wave, stage.chunk.inputs, scratch, stage.log_decay, [&] {
+          if (wave == 0) scratch.log_decay[0][lane_id()] = stage.log_decay[lane_id()];
+          if (wave == 1) scratch.beta[lane_id()] = stage.beta[lane_id()];
+        });
+      } else {
+        ++ends;
+      }
+      arrive(stage.multiplied);
+    }
+  }
+
+  static AL_DEVICE void solve(const Params& p, int solver, Shared& shared) {
+    const int half = solver > 0;
+    for (PipelineState<kStages> at{.stage = solver == kTurns};; at.advance()) {
+      Stage& stage = shared.stages[at.stage];
+      stage.multiplied.wait(at.parity);
+      if (!uniform(stage.tokens.count)) return;
+      Prepare::solve(p, half, shared.scratch[at.stage % kScratches], stage.chunk.mixing);
+      ptx::fence_async_proxy();
+      arrive(stage.solved);
+      if (half) at.advance();
+    }
+  }
+
+  static AL_DEVICE void scan(const Params& p, int scanner, Shared& shared) {
+    for (PipelineState<kStages> at;;) {
+      const Stage& first = shared.stages[at.stage];
+      first.loaded.wait(at.parity);
+      if (!uniform(first.tokens.count)) return;
+      const Prompt prompt = move_words(first.prompt, [](int word) { return uniform(word); });
+      State state(p, prompt, uniform(first.head), scanner * kStateRows);
       AL_NO_UNROLL
       for (int left = prompt.tokens; left > 0; left -= kChunkTokens, at.advance()) {
         Stage& stage = shared.stages[at.stage];
-        stage.barriers.full.wait(at.parity);
-        state.advance(stage.chunk, stage.values[scanner]);
-        arrive(stage.barriers.empty);
+        stage.solved.wait(at.parity);
+        state.step(stage.chunk, stage.values[scanner], [] {}, [] {});
+        arrive(stage.scanned);
       }
     }
   }
 
-  static AL_DEVICE void run(const DeltaRuleParams& p, Shared& shared) {
+  static AL_DEVICE void run(const Params& p, Shared& shared) {
     const ChunkPlan::Counts counts = *p.plan.counts;
     if (!counts.is_fused) return;
-    if (const int i = threadIdx.x; i < kStages) {
-      shared.stages[i].barriers.full.init(kSolverThreads);
-      shared.stages[i].barriers.empty.init(kScanners * kWarpgroup);
-      if (i < kSolvers) {
-        shared.scratch_barriers[i].full.init(kWarpgroup);
-        shared.scratch_barriers[i].empty.init(kSolverThreads);
-      }
+    if (threadIdx.x < kStages) {
+      Stage& stage = shared.stages[threadIdx.x];
+      stage.tokens = {}, stage.head = 0;
+      stage.loaded.init(kWaveSize), stage.multiplied.init(kWarpgroup);
+      stage.solved.init(2 * kWaveSize), stage.scanned.init(kScanners * kWarpgroup);
+      ptx::fence_async_proxy();
     }
     sync_block();
     const int role = uniform(threadIdx.x / kWarpgroup);
@@ -180,17 +194,22 @@ struct PipelinedChunks {
       set_registers<kRegisters, 168>();
       scan(p, role, shared);
     } else if (role == kScanners) {
-      set_registers<kRegisters, 80>();
-      copy_and_multiply(p, uniform(counts.prompts * p.value_heads.divisor), shared);
+      set_registers<kRegisters, 64>();
+      multiply(shared);
     } else {
-      set_registers<kRegisters, 96>();
-      solve(p, shared);
+      set_registers<kRegisters, 112>();
+      if (const int wave = uniform(wave_id() % 4); wave <= kTurns) return solve(p, wave, shared);
+      load_and_store(p, uniform(counts.prompts * p.value_heads.divisor), shared);
     }
   }
 
-  // How much longer two passes take, with the GPU full. Measured on an H200.
+  // An estimate of how much longer two passes take, with the GPU full.
   static float slack(const DeltaRuleParams& p) {
-    return p.value_dim > kScanners * kStateRows ? 0 : 1.25f;
+    return p.value_dim > kScanners * kStateRows ? 0 : 1.7f;
+  }
+
+  static void launch(const DeltaRuleParams& p, int64_t blocks, const Stream& stream) {
+    launch_kernel<PipelinedChunks>({blocks}, Params(p, stream.device), stream);
   }
 };
 

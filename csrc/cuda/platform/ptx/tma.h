@@ -1,5 +1,5 @@
-// Hopper's tensor memory accelerator, which copies a box of a tensor to shared memory on one
-// thread's word. Elements are 16-bit, or pairs of fp8, and a box's rows are 128 bytes, in the
+// Hopper's tensor memory accelerator, which copies a box of a tensor to or from shared memory on
+// one thread's word. Elements are 16-bit, or pairs of fp8, and a box's rows are 128 bytes, in the
 // swizzle of a SmemTileSw128.
 #pragma once
 
@@ -91,6 +91,22 @@ AL_DEVICE void tma_load(uint32_t to, const TensorMap& map, uint32_t barrier, int
       " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
       "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w)
       : "memory");
+}
+
+// The other way. What lies outside the tensor is not written.
+AL_DEVICE void tma_store(uint32_t from, const TensorMap& map, int x, int y, int z, int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
+          from),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
+AL_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// After this, the shared memory of this thread's committed stores may change.
+AL_DEVICE void wait_until_stores_have_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 }  // namespace aiter_like::ptx

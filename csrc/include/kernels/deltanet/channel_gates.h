@@ -92,6 +92,11 @@ struct ChannelGates {
       written[t] = widen(k[t]), key[t] = written[t] * decay[t], query[t] = widen(q[t]) * decay[t];
     }
     const Sums undecayed = own_products(own);
+    for_entries([&](int r, int i, int row, int column) {
+      const int t = first + row % kTokens;
+      if (row == column) scratch.squares[row / kTokens][t] = undecayed[r][i];
+      if (row == column + kTokens) scratch.with_keys[1][t][t] = undecayed[r][i];
+    });
 
     // A level's 4 later keys, their queries, and the 4 earlier keys.
     Array<Sums, kOwnLevels> sums;
@@ -112,9 +117,6 @@ struct ChannelGates {
     }
 
     for_entries([&](int r, int i, int row, int column) {
-      const int t = first + row % kTokens;
-      if (row == column) scratch.squares[row / kTokens][t] = undecayed[r][i];
-      if (row == column + kTokens) scratch.with_keys[1][t][t] = undecayed[r][i];
       if (row >= kTokens || column < kTokens) return;
       AL_UNROLL
       for (int level = 0; level < kOwnLevels; ++level) {

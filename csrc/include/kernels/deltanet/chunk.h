@@ -4,8 +4,8 @@
 //   O = query_factor (Q S^T) + mix[:, 32:] R
 //   S = S decay + (mix[:, :32] R)^T written_keys
 //
-// docs/kernels/deltanet.md derives it. Rows past a request's end repeat its last token, with a beta
-// and a gate of 0.
+// docs/kernels/deltanet.md derives it. Rows past a request's end repeat its last token or are
+// zeros, with a beta and a gate of 0.
 #pragma once
 
 #include "copies.h"

@@ -13,11 +13,14 @@ template <template <class, bool> class Kernels, class X, bool kPerChannel>
 void launch_for_gate(const DeltaRuleParams& p, const Stream& stream) {
   using K = Kernels<X, kPerChannel>;
   const StateBatch& all = p.requests;
-  if (!all.qo_indptr && !all.num_accepted && !all.checkpoints && p.state.dtype == DType::kF32)
+  const int heads = p.value_heads.divisor;
+  if (RecurrentDeltaRule<X, kPerChannel, true>::suits(p)) {
+    if (int64_t{all.batch} * heads < stream.compute_units)
+      return RecurrentDeltaRule<X, kPerChannel, true, 2>::launch(p, stream);
     return RecurrentDeltaRule<X, kPerChannel, true>::launch(p, stream);
+  }
   RecurrentDeltaRule<X, kPerChannel, false>::launch(p, stream);
   if (!p.plan.max_prompts) return;
-  const int heads = p.value_heads.divisor;
   float slack = 0;
   if constexpr (requires { typename K::Fused; }) slack = K::Fused::slack(p);
   if (slack * p.plan.max_prompts * heads < stream.compute_units) slack = 0;  // too few blocks
@@ -27,7 +30,7 @@ void launch_for_gate(const DeltaRuleParams& p, const Stream& stream) {
   if constexpr (requires { typename K::Fused; }) {
     const int64_t blocks =
         std::min<int64_t>(int64_t{p.plan.max_prompts} * heads, stream.compute_units);
-    if (slack > 0) launch_kernel<typename K::Fused>({blocks}, p, stream);
+    if (slack > 0) K::Fused::launch(p, blocks, stream);
   }
   K::Save::launch(p, stream);
   K::Scan::launch(p, stream);

@@ -14,6 +14,8 @@ struct JoinSegments {
   static constexpr int kRows = 8, kParts = kRows, kDepth = kMaxKeyDim / kParts;
   static constexpr int kLanes = kMaxKeyDim / 4, kThreads = kParts * kLanes;
 
+  using Map = Array<Floats<4>, kDepth>;  // a thread's part
+
   struct Shared {
     alignas(16) float state[kRows][kMaxKeyDim], products[kParts][kRows][kMaxKeyDim];
   };
@@ -22,12 +24,14 @@ struct JoinSegments {
     const ChunkPlan::Counts counts = *p.plan.counts;
     const Prompt* const segments = p.plan.prompts + counts.prompts;
     const int head = blockIdx.y, part = threadIdx.x / kLanes, column = threadIdx.x % kLanes * 4;
-    for (int i = 0; i < counts.later_segments; ++i) {
+    Map map{}, next{};
+    for (int i = 0; i < counts.later_segments; ++i, map = next) {
       float* const mine = p.segment_start(i, head, blockIdx.x * kRows + part) + column;
       Floats<4> state = widen(load<4>(mine));
-      if (i > 0 && segments[i - 1].next == i) {
-        multiply(p.segment_start(i, head, p.value_tiles() * kStateRows) + column, part, column,
-                 shared);
+      const bool follows = i > 0 && segments[i - 1].next == i;
+      if (i + 1 < counts.later_segments) next = read_map(p, i + 1, head, part, column);
+      if (follows) {
+        multiply(map, part, column, shared);
         sync_block();
         AL_UNROLL
         for (int j = 0; j < kParts; ++j)
@@ -39,11 +43,18 @@ struct JoinSegments {
     }
   }
 
-  static AL_DEVICE void multiply(const float* map, int part, int column, Shared& shared) {
-    Array<Floats<4>, kDepth> rows;
+  // Only a segment that follows another has one, but there is room for it all the same.
+  static AL_DEVICE Map read_map(const DeltaRuleParams& p, int segment, int head, int part,
+                                int column) {
+    const float* const map = p.segment_start(segment, head, p.value_tiles() * kStateRows) + column;
+    Map rows;
     AL_UNROLL
     for (int k = 0; k < kDepth; ++k)
       rows[k] = widen(load<4>(map + (part * kDepth + k) * kMaxKeyDim));
+    return rows;
+  }
+
+  static AL_DEVICE void multiply(const Map& rows, int part, int column, Shared& shared) {
     AL_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const auto factors = widen(load<kDepth>(&shared.state[r][part * kDepth]));

@@ -34,15 +34,16 @@ struct PrepareChunk : std::conditional_t<kPerChannel, ChannelGates<X>, HeadGates
   }
 
   // The copies of `Gates::for_pieces` must have landed for the whole group, which `sync` joins.
-  // Once this returns they may start again. One more `sync` must come before `out` is read.
+  // `start_next` may start them again. One more `sync` must come before `out` is read.
   static AL_DEVICE void run(const DeltaRuleParams& p, const Scalars& scalars,
                             const QueriesAndKeys<X>& inputs, Scratch& scratch, Prepared& out,
-                            auto sync) {
+                            auto sync, auto start_next) {
     const int wave = wave_in_group();
     const float beta = beta_of(p, scalars);
     if (wave == 0) scratch.beta[lane_id() % kChunkTokens] = beta;
     Gates::multiply(p, scalars, wave, inputs, scratch, out, sync);
     sync();
+    start_next();
     if (wave * kWaveSize >= 2 * kChunkTokens) return;
     if constexpr (kPerChannel)
       solve(p, wave, scratch, out.mixing);
@@ -67,13 +68,13 @@ struct PrepareChunk : std::conditional_t<kPerChannel, ChannelGates<X>, HeadGates
       from_start = fast_exp2(scratch.log_decay[0][t]);
       to_end = fast_exp2(scratch.log_decay[0][kChunkTokens - 1] - scratch.log_decay[0][t]);
     }
-    Floats<kChunkTokens> y = widen(load<kChunkTokens>(scratch.with_keys[1][t]));
-    const int last_taken = t - (1 - is_query) * 64, own = t - is_query * 64;
+    // A row of I is made from the betas, which are finite, by the same instructions.
+    Floats<kChunkTokens> y =
+        widen(load<kChunkTokens>(is_query ? scratch.with_keys[1][t] : scratch.beta));
+    const uint32_t taken = is_query ? (2u << t) - 1 : 1u << t;
+    const float times = is_query ? factor : 0, plus = is_query ? 0 : to_end;
     AL_UNROLL
-    for (int s = 0; s < kChunkTokens; ++s) {
-      const float product = y[s] * factor, otherwise = s == own ? to_end : 0;
-      y[s] = s <= last_taken ? product : otherwise;
-    }
+    for (int s = 0; s < kChunkTokens; ++s) y[s] = taken >> s & 1 ? fmaf(y[s], times, plus) : 0;
     float* const gains = scratch.gains[thread / 32];
     store(gains + 2 * token,
           narrow<float>(Floats<2>{beta * key_factor, -beta * key_factor * key_factor}));
@@ -129,27 +130,60 @@ struct SaveChunks {
   static_assert(sizeof(Prepared) == saved_chunk_bytes(kPerChannel));
 
   static constexpr int kThreads = kGroupThreads, kMinBlocks = kResidentBlocks;
+  // The next chunk's copies run beside a solve, unless they would wait in registers.
+  static constexpr bool kCopiesAhead = stages_for(1) > 1;
 
   struct ScratchAndInputs : Prepare::Scratch {
     alignas(1024) QueriesAndKeys<X> inputs;
   };
   using Shared = std::conditional_t<kPerChannel, typename Prepare::Scratch, ScratchAndInputs>;
 
+  // Draws a chunk's inputs into L2. A token has a thread for each line of its key and its query.
+  static AL_DEVICE void prefetch(const DeltaRuleParams& p, TokenRange tokens, int head) {
+    const int token = tokens.first + threadIdx.x / 4, line = threadIdx.x % 4;
+    if (int(threadIdx.x / 4) >= tokens.count) return;
+    const auto draw = [&](const char* row, int at, int bytes) {
+      if (at < bytes) expect_read(row + at);
+    };
+    const int key_head = p.group.div(head);
+    draw(line < 2 ? p.k.at(token, key_head) : p.q.at(token, key_head), line % 2 * 128,
+         2 * p.key_dim);
+    draw(p.g.at(token, head), line * 128, p.key_dim << (p.g.dtype == DType::kF32 ? 2 : 1));
+  }
+
   static AL_DEVICE void run(const DeltaRuleParams& p, Shared& shared) {
     const ChunkPlan::Counts counts = *p.plan.counts;
     const int items = counts.is_fused ? 0 : counts.chunks * p.value_heads.divisor;
-    for (int item = blockIdx.x; item < items; item += gridDim.x) {
-      const auto [index, head] = p.value_heads.divmod(item);
-      const TokenRange tokens = p.plan.chunks[index];
+    const auto tokens_of = [&](int item) {
+      return p.plan.chunks[p.value_heads.div(min(item, items - 1))];
+    };
+    const auto head_of = [&](int item) { return p.value_heads.divmod(item).remainder; };
+    if (int(blockIdx.x) >= items) return;
+    const auto copy = [&](TokenRange tokens, int item) {
       Copies<Prepare::kPieces, false> copies;
-      Prepare::for_pieces(p, tokens, head, shared.inputs, shared, starting(copies));
-      const auto scalars = Prepare::fetch(p, tokens, head);
-      Prepare::for_pieces(p, tokens, head, shared.inputs, shared, landing(copies));
+      Prepare::for_pieces(p, tokens, head_of(item), shared.inputs, shared, starting(copies));
+      Prepare::for_pieces(p, tokens, head_of(item), shared.inputs, shared, landing(copies));
+    };
+    TokenRange tokens = tokens_of(blockIdx.x), next = tokens_of(blockIdx.x + gridDim.x);
+    if (kCopiesAhead) copy(tokens, blockIdx.x);
+    auto fetched = Prepare::fetch(p, tokens, head_of(blockIdx.x));
+    for (int item = blockIdx.x; item < items; item += gridDim.x) {
+      if (!kCopiesAhead) copy(tokens, item);
+      const int following = item + gridDim.x;
+      const auto scalars = fetched;
+      tokens = next;
       await_all_copies();
       if (!kPerChannel) Products::publish_writes();
       sync_block();
-      Prepare::run(p, scalars, shared.inputs, shared, reinterpret_cast<Prepared*>(p.saved)[item],
-                   [] { sync_block(); });
+      if (kPerChannel && following < items) prefetch(p, tokens, head_of(following));
+      fetched = Prepare::fetch(p, tokens, head_of(following));
+      next = tokens_of(following + gridDim.x);
+      const auto start_next = [&] {
+        if (kCopiesAhead && following < items) copy(tokens, following);
+      };
+      Prepare::run(
+          p, scalars, shared.inputs, shared, reinterpret_cast<Prepared*>(p.saved)[item],
+          [] { sync_block(); }, start_next);
     }
   }
 

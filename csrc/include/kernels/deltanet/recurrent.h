@@ -1,8 +1,8 @@
 // The gated delta rule token by token, for decodes and drafts. Bound by memory: a state is read
 // once, and written once or after each draft.
 //
-// A block has 32 rows of one head's state in registers. Sixteen lanes share a row, so a product
-// with it takes four shuffles. The output does not wait for the update:
+// A block has 16 or 32 rows of one head's state in registers. Sixteen lanes share a row, so a
+// product with it takes four shuffles. The output does not wait for the update:
 //
 //   o = (S + u k^T) q = S q + u (k . q)
 //
@@ -16,11 +16,12 @@
 namespace aiter_like {
 
 // kIsPlain is for the usual decode: a token for each request, an fp32 pool and no other option. A
-// small batch waits for little but instructions and parameters, and this has half of them.
-template <class X, bool kPerChannel, bool kIsPlain>
+// small batch waits for little but instructions and parameters, and this has half of them. It waits
+// less still with fewer kLaneRows, though a large batch then takes longer.
+template <class X, bool kPerChannel, bool kIsPlain, int kLaneRows = 4>
 struct RecurrentDeltaRule {
-  static constexpr int kThreads = 128, kMinBlocks = 4;
-  static constexpr int kSharers = 16, kLaneRows = 4, kRows = kThreads / kSharers * kLaneRows;
+  static constexpr int kThreads = 128, kMinBlocks = kIsPlain && AL_HOPPER_KERNELS ? 8 : 4;
+  static constexpr int kSharers = 16, kRows = kThreads / kSharers * kLaneRows;
   static constexpr int kRun = 4, kRuns = kMaxKeyDim / kSharers / kRun;
   static constexpr int kGates = kPerChannel ? kRun : 1, kGateRuns = kPerChannel ? kRuns : 1;
 
@@ -164,9 +165,15 @@ struct RecurrentDeltaRule {
     }
 
     if (!kIsPlain) fetch_first(request.first_token);
-    // A first use of the token before the state is asked for, or every use would wait for both.
+    // With four rows, the state and the gate's inputs do not fit in registers together.
+    constexpr bool kDecaysFirst = kIsPlain && kLaneRows > 2;
     Array<Run, kRuns> decay;
-    if (kIsPlain) decay = decays(p, gate, token);
+    if (kDecaysFirst) {
+      const int line = threadIdx.x % kSharers, column = min(line % 4 * 32, p.key_dim - 1);
+      if (request.has_state)
+        expect_read(p.state.template at<float>(request.slot, head, row + line / 4) + column);
+      decay = decays(p, gate, token);
+    }
     Rows state{};
     if (request.has_state) [[likely]]
       state = load_state(p, request.slot, head, row);
@@ -174,7 +181,7 @@ struct RecurrentDeltaRule {
       int64_t slot = t + 1 == request.tokens ? request.slot : -1;
       if (request.accepted) [[unlikely]]
         slot = load_index(all.slots.at(index, t), all.slots.dtype);
-      if (!kIsPlain) decay = decays(p, gate, token);
+      if (!kDecaysFirst) decay = decays(p, gate, token);
       const Floats<kLaneRows> out = step(p, state, token, decay);
       if (exists && threadIdx.x % kSharers == 0)
         store(p.out.template at<X>(request.first_token + t, head) + row, narrow<X>(out));
@@ -186,6 +193,12 @@ struct RecurrentDeltaRule {
     AL_NO_UNROLL
     for (int i = threadIdx.x; !kIsPlain && i < all.checkpoints; i += kThreads)
       Checkpoint::read(all, index, i, 0);
+  }
+
+  static bool suits(const DeltaRuleParams& p) {
+    const StateBatch& all = p.requests;
+    return !kIsPlain || (!all.qo_indptr && !all.num_accepted && !all.checkpoints &&
+                         p.state.dtype == DType::kF32);
   }
 
   static void launch(const DeltaRuleParams& p, const Stream& stream) {

@@ -97,7 +97,7 @@ struct ScanChunks {
       state.step(
           shared.stages[stage].chunk, shared.stages[stage].values,
           [&] { state.write(output, last * kChunkTokens); },
-          [&](const auto& next) { output = next; });
+          [&] { output = State::read_output(shared.stages[stage].values); });
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }
     state.write(output, last * kChunkTokens);

@@ -65,32 +65,38 @@ class PromptState {
   using Output = Array<Packed<X, 8>, kChunkTokens / (kWaveSize / 2)>;
 
   AL_DEVICE void advance(const Chunk<X, kPerChannel>& chunk, Values& values) {
-    step(chunk, values, [] {}, [&](const Output& output) { write(output, done_); });
+    step(chunk, values, [] {}, [&] { write(read_output(values), done_); });
   }
 
-  // Takes the next chunk, and overwrites this wave's columns of `values`. Both functions are called
-  // while products run.
+  // Takes the next chunk, and overwrites this wave's columns of `values` with its outputs. Both
+  // functions are called while products run.
   AL_DEVICE void step(const Chunk<X, kPerChannel>& chunk, Values& values, auto first,
-                      auto take_output) {
+                      auto with_outputs) {
     const auto& mixing = chunk.mixing;
-    const auto key_factor = by_column<F, kChunkTokens>(mixing.key_factor);
-    const auto query_factor = by_column<F, kChunkTokens>(mixing.query_factor);
-    const Array<Operand, 2> v{F::load_transposed(values, 0, row_in_tile()),
-                              F::load_transposed(values, 16, row_in_tile())};
-    typename F::template Sums<2 * kChunkTokens> with_state;
-    ByToken recalled, out, update;
-    const auto state = rounded(sums_);
-    const auto decay = kPerChannel ? by_column<F, kMaxKeyDim>(mixing.decay)
-                                   : filled<kMaxKeyDim / 4>(mixing.decay[0]);
-    const auto apply_decay = [&] {
+    Floats<kChunkTokens / 4> key_factor, query_factor;
+    Array<Operand, 2> v;
+    const auto read_tokens = [&] {
+      key_factor = by_column<F, kChunkTokens>(mixing.key_factor);
+      query_factor = by_column<F, kChunkTokens>(mixing.query_factor);
+      v = {F::load_transposed(values, 0, row_in_tile()),
+           F::load_transposed(values, 16, row_in_tile())};
+    };
+    const auto apply = [&](const Floats<kMaxKeyDim / 4>& decay) {
       AL_UNROLL
       for (int r = 0; r < F::kLaneRows; ++r) sums_[r] = sums_[r] * decay;
     };
-    if (kPerChannel) apply_decay();
+    typename F::template Sums<2 * kChunkTokens> with_state;
+    ByToken recalled, out, update;
+    if (kPerChannel) read_tokens();
+    const auto state = rounded(sums_);
+    if constexpr (kPerChannel) apply(by_column<F, kMaxKeyDim>(mixing.decay));
     Products::with_rows(with_state, state, chunk.inputs, 0, false);
+    const float decay = mixing.decay[0];
+    if (!kPerChannel) read_tokens();
     first();
     // Without the branch, the compiler moves this out of that product's shadow.
-    if (!kPerChannel && ballot(decay[0] != 1)) Products::hold(sums_), apply_decay();
+    if (!kPerChannel && ballot(decay != 1))
+      Products::hold(sums_), apply(filled<kMaxKeyDim / 4>(decay));
 
     Products::template wait<0>(with_state);
     AL_UNROLL
@@ -105,12 +111,27 @@ class PromptState {
     Products::template wait<1>(update);
     Products::with_columns(sums_, rounded(update), chunk.written_keys());
     Products::template wait<1>(out);
-    take_output(by_token(rounded(out), values));
+    sync_wave();
+    F::store_transposed(values, 0, row_in_tile(), F::rounded(out, 0));
+    F::store_transposed(values, 16, row_in_tile(), F::rounded(out, 1));
+    with_outputs();
     Products::template wait<0>(sums_);
 
     done_ = min(done_ + kChunkTokens, prompt_.tokens);
     if (done_ == next_save_) [[unlikely]]
       save_if_due(false);
+  }
+
+  static AL_DEVICE Output read_output(const Values& values) {
+    sync_wave();
+    constexpr int kAtOnce = kWaveSize / 2, kCount = kChunkTokens / kAtOnce;
+    Output pieces;
+    AL_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      pieces[i] =
+          load<8>(values.at(lane_id() / 2, row_in_tile() + lane_id() % 2 * 8) + i * kAtOnce * 64);
+    sync_wave();
+    return pieces;
   }
 
   // Of the chunk that starts `first` tokens into the prompt, unless that is negative.
@@ -158,21 +179,6 @@ class PromptState {
       const int r = e / kRuns, j = e % kRuns;
       f(r, j, first + F::row(r) * kMaxKeyDim + F::column(j * F::kRun));
     }
-  }
-
-  static AL_DEVICE Output by_token(const Array<Operand, 2>& out, Values& values) {
-    sync_wave();
-    F::store_transposed(values, 0, row_in_tile(), out[0]);
-    F::store_transposed(values, 16, row_in_tile(), out[1]);
-    sync_wave();
-    constexpr int kAtOnce = kWaveSize / 2, kCount = kChunkTokens / kAtOnce;
-    Output pieces;
-    AL_UNROLL
-    for (int i = 0; i < kCount; ++i)
-      pieces[i] =
-          load<8>(values.at(lane_id() / 2, row_in_tile() + lane_id() % 2 * 8) + i * kAtOnce * 64);
-    sync_wave();
-    return pieces;
   }
 
   // The request's own slot counts as one more checkpoint, at its end, and takes no other.

@@ -46,9 +46,9 @@ inline void mbarrier_arrive_expecting(uint32_t barrier, uint32_t bytes) {
   MBarrier::at(barrier).settle(1, -int(bytes));
 }
 
-inline void tma_load(uint32_t to, const TensorMap& map, uint32_t barrier, int x, int y, int z,
-                     int w = 0) {
-  if (to % 128) sim::fail("a box's place in shared memory is misaligned");
+// Calls `f(in shared memory, in the tensor or null)` for each element. Returns the box's bytes.
+int for_box(uint32_t place, const TensorMap& map, int x, int y, int z, int w, auto f) {
+  if (place % 128) sim::fail("a box's place in shared memory is misaligned");
   const int corner[] = {y, z, w}, rows = map.axes[0].box * map.axes[1].box * map.axes[2].box;
   for (int row = 0; row < rows; ++row) {
     int64_t offset = 0;
@@ -58,16 +58,31 @@ inline void tma_load(uint32_t to, const TensorMap& map, uint32_t barrier, int x,
       inside &= at >= 0 && at < map.axes[i].size;
       offset += at * map.axes[i].byte_stride;
     }
-    for (int column = x; column < x + 64; ++column, to += 2) {
-      uint16_t value = 0;
-      if (inside && column >= 0 && column < map.columns) {
-        std::memcpy(&value, map.data + offset + 2 * column, 2);
-      }
-      std::memcpy(sim::here.shared + (to ^ (to >> 3 & 0x70)), &value, 2);
+    for (int column = x; column < x + 64; ++column, place += 2) {
+      const bool exists = inside && column >= 0 && column < map.columns;
+      f(sim::here.shared + (place ^ (place >> 3 & 0x70)),
+        exists ? const_cast<char*>(map.data) + offset + 2 * column : nullptr);
     }
   }
-  MBarrier::at(barrier).settle(0, rows * 128);
+  return rows * 128;
 }
+
+inline void tma_load(uint32_t to, const TensorMap& map, uint32_t barrier, int x, int y, int z,
+                     int w = 0) {
+  const int bytes = for_box(to, map, x, y, z, w, [](void* shared, const void* global) {
+    global ? std::memcpy(shared, global, 2) : std::memset(shared, 0, 2);
+  });
+  MBarrier::at(barrier).settle(0, bytes);
+}
+
+inline void tma_store(uint32_t from, const TensorMap& map, int x, int y, int z, int w) {
+  for_box(from, map, x, y, z, w, [](const void* shared, void* global) {
+    if (global) std::memcpy(global, shared, 2);
+  });
+}
+
+inline void commit_stores() {}
+inline void wait_until_stores_have_read() {}
 
 inline void tma_load_once(uint32_t to, const TensorMap& map, uint32_t barrier, int x, int y,
                           int z) {
