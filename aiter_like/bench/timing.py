@@ -14,6 +14,7 @@ from aiter_like.device import best_device, last_level_cache_bytes
 Work = Callable[[], object]
 
 _CALLS, _REPLAYS = 8, 7
+_SHORT_US, _CAPTURES = 40, 9
 
 
 def by_position(op: Callable[..., object], arguments: Mapping[str, object]) -> Work:
@@ -78,11 +79,18 @@ def _flushes_alone() -> torch.cuda.CUDAGraph:
 
 def time_in_graph(work: Work) -> float:
     """With cold caches: a graph of 8 x (flush, work), less the same graph without the work."""
-    empty = _flushes_alone()
-    full = _capture(work, empty.pool())
-    times = [(_elapsed(full.replay), _elapsed(empty.replay)) for _ in range(_REPLAYS)]
-    with_work, without = map(statistics.median, zip(*times, strict=True))
-    return (with_work - without) / _CALLS
+    pool = _flushes_alone().pool()
+
+    def once() -> float:
+        full, empty = _capture(work, pool), _capture(lambda: None, pool)
+        times = [(_elapsed(full.replay), _elapsed(empty.replay)) for _ in range(_REPLAYS)]
+        with_work, without = map(statistics.median, zip(*times, strict=True))
+        return (with_work - without) / _CALLS
+
+    # Two captures of the same work differ by up to 0.5 µs.
+    first = once()
+    more = [once() for _ in range(_CAPTURES - 1) if first < _SHORT_US]
+    return statistics.median([first, *more])
 
 
 def fastest(settings: Mapping[str, Work]) -> str:

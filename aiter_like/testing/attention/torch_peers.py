@@ -69,9 +69,9 @@ def flex(a: Arguments) -> Work:
 
     shape = batch if mask is not None else None, heads if blocks is not None else None
     is_masked = causal or mask is not None or blocks is not None
-    block_mask = (
-        create_block_mask(is_visible, *shape, queries, keys, q.device) if is_masked else None
-    )
+    # Eagerly, a mask for each head takes tens of GiB.
+    create = create_block_mask if blocks is None else torch.compile(create_block_mask)
+    block_mask = create(is_visible, *shape, queries, keys, q.device) if is_masked else None
     torch.compiler.reset()  # each row is a graph of its own, and Dynamo keeps only a few
     return _as_rows(
         partial(
