@@ -80,6 +80,7 @@ _SECTIONS = {
     "experts": ("experts", "routing", "activation"),
     "linear": ("deltanet",),
     "writers": ("cache", "paged", "quantize"),
+    "rope": ("rope",),
     "norms": ("norm", "moe"),
 }
 
@@ -90,7 +91,10 @@ _MEANS = {
     "MoE routing": ("routing", "*"),
     "Linear attention": ("deltanet", "gdn-*decode* gdn-*prefill* kda-*"),
     "The fused MLA cache op": ("cache", "fused-*"),
+    "Paged appends": ("paged", "paged-*"),
+    "RoPE": ("rope", "*"),
     "Norms": ("norm", "*"),
+    "Gated activations": ("activation", "*"),
     "The MoE all-to-all": ("moe", "*"),
 }
 
