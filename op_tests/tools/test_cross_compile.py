@@ -156,7 +156,7 @@ def test_amd_code_uses_the_instructions_it_was_written_for(family, arch):
     # The planner alone may read through a pointer that is either to LDS or to memory.
     kernels = re.split(r"^(?=[0-9a-f]{16} <)", code, flags=re.MULTILINE)
     flat = [text.partition("\n")[0] for text in kernels if "flat_load_dwordx4" in text]
-    assert [name for name in flat if "aiter_like::Plan," not in name] == []
+    assert [name for name in flat if "aiter_like::Plan<" not in name] == []
     assert not any(re.search(r"Mla\w*<", text) and "flat_load" in text for text in kernels)
 
 

@@ -2,6 +2,8 @@
 // after it has defined FamilyParams and MlaKernels<X>.
 #pragma once
 
+#include <initializer_list>
+
 namespace aiter_like {
 
 #if AL_INSTANCE > 0
