@@ -7,14 +7,19 @@
 
 namespace aiter_like {
 
+static bool has_plain_ranges(const auto& p) {
+  return !p.requests.has_custom_ranges() && !p.schedule.shape.log2_segment;
+}
+
 void launch(const PlanParams& p, const Stream& stream) {
-  Plan<true>::suits(p) ? Plan<true>::launch(p, stream) : Plan<false>::launch(p, stream);
+  const bool is_plain = has_plain_ranges(p) && !p.lists.slots;
+  is_plain ? Plan<true>::launch(p, stream) : Plan<false>::launch(p, stream);
 }
 
 void launch(const MergeSplitsParams& p, const Stream& stream) {
+  const bool is_plain = has_plain_ranges(p) && !is_fp8(p.output.out.dtype);
   with_16bit_type(p.output.partial_dtype, [&]<class T>(T) {
-    using Plain = MergeSplits<T, true>;
-    Plain::suits(p) ? Plain::launch(p, stream) : MergeSplits<T, false>::launch(p, stream);
+    is_plain ? MergeSplits<T, true>::launch(p, stream) : MergeSplits<T, false>::launch(p, stream);
   });
 }
 

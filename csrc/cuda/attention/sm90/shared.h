@@ -191,7 +191,7 @@ struct Sm90PrefillShared {
       values_barriers[kValueStages];
 
   // Rows of an odd number of chunks, as heads of 72 are, start mid-sector in every other head, and
-  // TMA then takes twice as much of L2. So those land a chunk further right, after zeros. Queries
+  // TMA then asks more of L2. So those land a chunk further right, after zeros. Queries
   // move with the keys, and results with the values. Returns by how many chunks.
   static AL_DEVICE int skew(const Strided<3>& cache, const RowSource& source, int kv_head) {
     if (kKeyWidth % SmemTileSw128::kColumns == 0) return 0;

@@ -14,7 +14,7 @@ void launch_for_gate(const DeltaRuleParams& p, const Stream& stream) {
   using K = Kernels<X, kPerChannel>;
   const StateBatch& all = p.requests;
   const int heads = p.value_heads.divisor;
-  if (RecurrentDeltaRule<X, kPerChannel, true>::suits(p)) {
+  if (!all.qo_indptr && !all.num_accepted && !all.checkpoints && p.state.dtype == DType::kF32) {
     if (int64_t{all.batch} * heads < stream.compute_units)
       return RecurrentDeltaRule<X, kPerChannel, true, 2>::launch(p, stream);
     return RecurrentDeltaRule<X, kPerChannel, true>::launch(p, stream);

@@ -23,10 +23,9 @@ struct HeadGates {
     return Parameters::fetch(p, head, 0);
   }
 
-  template <int kThreads = kGroupThreads>
   static AL_DEVICE void for_pieces(const DeltaRuleParams& p, TokenRange tokens, int head,
                                    QueriesAndKeys<X>& inputs, Scratch&, auto f) {
-    for_pieces_of_keys<X, kThreads>(p, tokens, head, 0, inputs, f);
+    for_pieces_of_keys<X, kGroupThreads>(p, tokens, head, 0, inputs, f);
   }
 
   // Up to this lane's token.

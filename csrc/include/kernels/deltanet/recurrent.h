@@ -195,12 +195,6 @@ struct RecurrentDeltaRule {
       Checkpoint::read(all, index, i, 0);
   }
 
-  static bool suits(const DeltaRuleParams& p) {
-    const StateBatch& all = p.requests;
-    return !kIsPlain || (!all.qo_indptr && !all.num_accepted && !all.checkpoints &&
-                         p.state.dtype == DType::kF32);
-  }
-
   static void launch(const DeltaRuleParams& p, const Stream& stream) {
     const int64_t row_blocks = ceil_div(p.value_dim, kRows);
     const int64_t requests = p.requests.batch + (p.requests.qo_indptr ? 2 : 0);

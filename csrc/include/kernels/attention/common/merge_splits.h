@@ -17,7 +17,8 @@
 
 namespace aiter_like {
 
-// T is the dtype of the partial results.
+// T is the dtype of the partial results. kIsPlain leaves out custom ranges, segments and fp8
+// output.
 template <class T, bool kIsPlain>
 struct MergeSplits {
   static constexpr int kLanes = 8, kRun = 8, kColumns = kLanes * kRun;
@@ -56,11 +57,6 @@ struct MergeSplits {
   };
 
   static AL_HOST_DEVICE int ceil_log2(int n) { return n > 1 ? 32 - __builtin_clz(n - 1) : 0; }
-
-  static AL_HOST_DEVICE bool suits(const MergeSplitsParams& p) {
-    return !kIsPlain || (!is_fp8(p.output.out.dtype) && !p.schedule.shape.log2_segment &&
-                         !p.requests.has_custom_ranges());
-  }
 
   static void launch(const MergeSplitsParams& p, const Stream& stream) {
     const int most_rows = (p.requests.qo_indptr ? p.requests.tokens : 1) * p.requests.heads.divisor;

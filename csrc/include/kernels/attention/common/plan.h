@@ -16,6 +16,7 @@
 
 namespace aiter_like {
 
+// kIsPlain leaves out custom ranges, lists of runs and segments.
 template <bool kIsPlain>
 struct Plan {
   static constexpr int kThreads = kMaxCtaGroups + 1;
@@ -287,11 +288,6 @@ struct Plan {
         cta_group < work_tiles ? p.schedule.items[cta_groups + cta_group] : WorkItem{.request = -1};
     first.next = kDynamic;
     p.schedule.items[cta_group] = first;
-  }
-
-  static AL_HOST_DEVICE bool suits(const PlanParams& p) {
-    return !kIsPlain ||
-           !(p.requests.has_custom_ranges() || p.lists.slots || p.schedule.shape.log2_segment);
   }
 
   static AL_DEVICE void run(Params p, Shared& shared) {
