@@ -87,7 +87,7 @@ def time_in_graph(work: Work) -> float:
         with_work, without = map(statistics.median, zip(*times, strict=True))
         return (with_work - without) / _CALLS
 
-    # Two captures of the same work differ by up to 0.5 µs.
+    # Two captures of the same work can differ by about 0.5 µs.
     first = once()
     more = [once() for _ in range(_CAPTURES - 1) if first < _SHORT_US]
     return statistics.median([first, *more])
