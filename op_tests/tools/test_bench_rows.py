@@ -42,6 +42,13 @@ def test_a_rows_error_tells_a_right_result_from_a_wrong_one(name, device):
 
 
 @pytest.mark.host
+@pytest.mark.parametrize(("head_dim", "is_peer"), [(96, False), (128, True)])
+def test_flashinfer_is_a_peer_only_at_head_sizes_that_it_takes(head_dim, is_peer):
+    """Its refusal would cost the report the whole row."""
+    assert ("flashinfer" in [p.name for p in gqa([70], head_dim=head_dim).peers]) == is_peer
+
+
+@pytest.mark.host
 def test_a_sample_has_the_long_request_and_the_short_ones():
     q_lens = [1] * 128 + [2048]
     tokens, requests, later = workloads.sample(q_lens, "cpu")

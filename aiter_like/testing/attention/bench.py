@@ -87,7 +87,7 @@ def _peers(a: Arguments, has_prefill: bool) -> tuple[Peer, ...]:
     peers = []
     if a["q"].dtype == a["k" if "k" in a else "k_cache"].dtype:
         peers += vllm_peers.peer("FA3", vllm_peers.fa3_attention, a)
-    if not a.keys() & _BEYOND_FLASHINFER_ROWS:
+    if not a.keys() & _BEYOND_FLASHINFER_ROWS and a["q"].shape[2] % 64 == 0:  # it refuses others
         if "k" in a and a["k"].itemsize == 2:
             peers.append(Peer("flashinfer", "flashinfer", partial(_flashinfer_prefill, a)))
         elif not has_prefill:
