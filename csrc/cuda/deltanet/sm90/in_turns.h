@@ -33,6 +33,7 @@ struct ChunksInTurns {
     Stage stages[kStages];
     typename State::Values values[kGroups][kGroups];  // [warpgroup][chunk of a round]
     typename Prepare::Scratch scratch[kGroups];
+    Barrier between_items;
     int item;
   };
 
@@ -89,11 +90,23 @@ struct ChunksInTurns {
 
   static AL_DEVICE void sync_round() { ptx::sync_named<1 + kGroups, kThreads>(); }
 
+  // A named barrier would do, but racecheck 2025.3 misses some of those that follow a barrier of
+  // one warpgroup, and reports a race on the item. An mbarrier is as fast.
+  static AL_DEVICE int next_item(const DeltaRuleParams& p, Shared& shared) {
+    uint32_t parity = 0;  // each item takes two phases
+    return take_item(p.plan, shared.item, [&] {
+      arrive(shared.between_items);
+      shared.between_items.wait(parity++);
+    });
+  }
+
   static AL_DEVICE void run(const DeltaRuleParams& p, Shared& shared) {
     const ChunkPlan::Counts counts = *p.plan.counts;
     if (!counts.is_fused) return;
     const int items = counts.prompts * p.value_heads.divisor;
-    for (int item = blockIdx.x; item < items; item = take_item(p.plan, shared.item, sync_round)) {
+    if (threadIdx.x == 0) shared.between_items.init(kThreads);
+    sync_block();
+    for (int item = blockIdx.x; item < items; item = next_item(p, shared)) {
       const auto [prompt, head] = p.value_heads.divmod(item);
       run_prompt(p, p.plan.prompts[prompt], head, shared);
     }
