@@ -1,19 +1,19 @@
 """aiter's attention, RoPE, quantising norms and cache writers, against float64."""
 
 import inspect
-from importlib.util import find_spec
 
 import exact
 import pytest
 import torch
 
 from aiter_like.compat import aiter
-from aiter_like.compat.aiter.ops import rope, sampling
+from aiter_like.compat.aiter.ops import rope
 from aiter_like.testing import assert_same_bits
 from aiter_like.testing.attention.cases import attention_arguments, expected_attention
 from aiter_like.testing.mla.cases import assert_attention_matches
-from aiter_like.testing.quantize.cases import v4_arguments
+from aiter_like.testing.quantize.cases import run_and_check_v4, v4_arguments
 from aiter_like.testing.reference import raw
+from op_tests.awkward import FNUZ, OCP
 
 
 @pytest.fixture
@@ -102,6 +102,25 @@ def test_paged_decode_on_fp8_bytes_with_heads_first(device):
         run("fp8", None)
 
 
+def test_paged_decode_with_alibi_into_an_fp8_output(device):
+    k_scale, v_scale, out_scale = torch.tensor([[0.5], [3.0], [0.25]], device=device)
+    slopes = torch.rand(8, device=device)
+    options = {"k_scale": k_scale, "v_scale": v_scale, "alibi_slopes": slopes, "sm_scale": 0.2}
+    a = attention_arguments(device, [40, 9], cache_dtype=aiter.dtypes.fp8, **options)
+
+    def run(out, **out_scale):
+        return aiter.paged_attention_v1(
+            out, out[:0], a["q"], a["k_cache"], a["v_cache"], 0.2, a["page_table"], None,
+            a["kv_lens"], 40, slopes, "fp8", "NHD", 0.0, k_scale, v_scale, **out_scale,
+        )  # fmt: skip
+
+    out = run(torch.empty_like(a["q"]))
+    exact.assert_output_matches(out, expected_attention(a))
+    codes = run(torch.empty_like(out, dtype=aiter.dtypes.fp8), fp8_out_scale=out_scale)
+    # Half a step of e4m3, and half a step of the bf16 that it is compared with.
+    torch.testing.assert_close(codes.float(), out / out_scale, rtol=2**-4 + 2**-8, atol=2**-10)
+
+
 @pytest.mark.parametrize(
     ("style", "reuses", "nope_first"),
     [(0, True, False), (1, True, True), (0, False, True), (1, False, False)],
@@ -163,16 +182,20 @@ def test_rotary_embedding_with_offsets(device, randn):
 
 
 def assert_quantised(codes, scales, values):
-    """To int8, with a scale for each row."""
+    """With a scale for each row, and to within half a step."""
+    is_fp8 = codes.is_floating_point()
+    largest, scaled = torch.finfo(codes.dtype).max if is_fp8 else 127, values / scales
     torch.testing.assert_close(
-        scales.double(), values.abs().amax(-1, True) / 127, rtol=1e-5, atol=0
+        scales.double(), values.abs().amax(-1, True) / largest, rtol=1e-5, atol=0
     )
-    assert ((codes.double() - values / scales).abs() <= 0.501).all()
+    step = scaled.abs().log2().floor().clamp(min=-6).exp2() / 8 if is_fp8 else 1
+    assert ((codes.double() - scaled).abs() <= 0.501 * step).all()
 
 
-def test_norms_with_a_scale_for_each_token(device, randn):
+@pytest.mark.parametrize("dtype", [torch.int8, OCP, FNUZ])
+def test_norms_with_a_scale_for_each_token(device, randn, dtype):
     (x, residual), weight = randn(2, 3, 128), randn(128)
-    out, scales = torch.empty_like(x, dtype=torch.int8), torch.empty(3, 1, device=device)
+    out, scales = torch.empty_like(x, dtype=dtype), torch.empty(3, 1, device=device)
     aiter.rmsnorm2d_fwd_with_dynamicquant(out, x, scales, weight, 1e-5)
     assert_quantised(out, scales, torch.rms_norm(x.double(), (128,), weight.double(), 1e-5))
     total, summed = x.double() + residual, torch.empty_like(x)
@@ -182,9 +205,10 @@ def test_norms_with_a_scale_for_each_token(device, randn):
 
 
 @pytest.mark.parametrize("asm_layout", [False, True])
-def test_a_cache_with_a_scale_for_each_token(device, randn, asm_layout):
+@pytest.mark.parametrize("dtype", [torch.int8, OCP, FNUZ])
+def test_a_cache_with_a_scale_for_each_token(device, randn, asm_layout, dtype):
     (key, value), slots = randn(2, 3, 2, 64), torch.tensor([37, 2, 16], device=device)
-    k_cache = torch.zeros(3, 2, 4, 16, 16, dtype=torch.int8, device=device)
+    k_cache = torch.zeros(3, 2, 4, 16, 16, dtype=dtype, device=device)
     v_cache = k_cache.new_zeros((3, 2, 1, 64, 16) if asm_layout else (3, 2, 64, 16))
     scales = torch.zeros((2, 3, 2, 16) if asm_layout else (2, 2, 48), device=device)
     aiter.reshape_and_cache_with_pertoken_quant(
@@ -194,39 +218,33 @@ def test_a_cache_with_a_scale_for_each_token(device, randn, asm_layout):
     written = [
         (each[pages, :, rows] if asm_layout else each.T[slots])[..., None] for each in scales
     ]
-    assert_quantised(k_cache[pages, :, :, rows].flatten(2), written[0], key.double())
-    assert_quantised(v_cache.view(3, 2, 64, 16)[pages, :, :, rows], written[1], value.double())
+    keys = raw(k_cache)[pages, :, :, rows].flatten(2)
+    values = raw(v_cache).view(3, 2, 64, 16)[pages, :, :, rows]
+    assert_quantised(keys.view(dtype), written[0], key.double())
+    assert_quantised(values.view(dtype), written[1], value.double())
 
 
 @pytest.mark.parametrize("way", ["swa_dest_row", "swa_block_tables", "state_slot_mapping"])
-def test_keys_also_go_to_the_sliding_window_cache(ints, device, way):
-    a = v4_arguments(device, tokens=3) | {"positions": ints(5, 9, 2).long()}
+@pytest.mark.parametrize("head_dim", [512, 192])
+def test_keys_also_go_to_the_sliding_window_cache(ints, device, way, head_dim):
+    a = v4_arguments(device, tokens=3, head_dim=head_dim) | {"positions": ints(5, 9, 2).long()}
+    run_and_check_v4(a)
+    k_nope, k_rope = a.pop("k_nope_scale_buff"), a.pop("k_rope_buff")
     where = {
         "swa_dest_row": {"swa_dest_row": ints(9, 0, 2)},
         "swa_block_tables": {"swa_block_tables": ints([0, 1], [1, 2]), "swa_block_size": 4},
         "state_slot_mapping": {"state_slot_mapping": ints(0, 2)},
     }[way]
     rows = (3, 4) if way == "state_slot_mapping" else (12,)
-    nope, turned = (
-        a[name].new_zeros(*rows, a[name].shape[-1]) for name in ("k_nope_scale_buff", "k_rope_buff")
-    )
-    *_, k_nope, k_rope = aiter.fused_qk_norm_rope_group_quant(
+    nope, turned = (keys.new_zeros(*rows, keys.shape[-1]) for keys in (k_nope, k_rope))
+    *_, returned, returned_rope = aiter.fused_qk_norm_rope_group_quant(
         **a, swa_nope_scale_buff=nope, swa_rope_buff=turned, batch_id_per_token=ints(1, -1, 0),
         **where,
     )  # fmt: skip
-    for cache, keys in ((nope[..., :462], k_nope[..., :462]), (turned, k_rope)):
+    used = (head_dim - 64) // 64 * (64 + 2)  # each group's codes, and its scale twice
+    assert_same_bits(returned[..., :used], k_nope[..., :used])
+    assert_same_bits(returned_rope, k_rope)
+    for cache, keys in ((nope[..., :used], k_nope[..., :used]), (turned, k_rope)):
         expected = torch.zeros_like(raw(cache).flatten(0, -2))
         expected[[9, 2]] = raw(keys)[[0, 2], 0]
         assert torch.equal(raw(cache).flatten(0, -2), expected)
-
-
-@pytest.mark.skipif(find_spec("aiter") is not None, reason="aiter has its own")
-def test_the_samplers_are_torch_ops(device):
-    probs = torch.tensor([[0.1, 0.7, 0.2]], device=device)
-    assert torch.ops.aiter.top_k_renorm_probs(probs, None, 1).tolist() == [[0, 1, 0]]
-    assert torch.ops.aiter.top_p_sampling_from_probs(probs, None, None, 0.5).tolist() == [1]
-    arguments = probs, None, None, 2, None, 0.5
-    assert_same_bits(
-        torch.ops.aiter.top_k_top_p_sampling_from_probs(*arguments, deterministic=True),
-        sampling.top_k_top_p_sampling_from_probs(*arguments),
-    )

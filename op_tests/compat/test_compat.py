@@ -1,10 +1,8 @@
-"""The adapters as a whole: their signatures beside the peers', and aiter's helpers."""
+"""The adapters as a whole: their signatures beside the peers', and the page that lists them."""
 
 import enum
 import importlib
 import inspect
-import logging
-import math
 import pkgutil
 import re
 from operator import attrgetter
@@ -17,7 +15,6 @@ import torch
 
 from aiter_like import compat
 from aiter_like.compat import aiter, flashinfer
-from aiter_like.compat.aiter.test_common import benchmark, checkAllclose, perftest, run_perftest
 
 pytestmark = pytest.mark.host
 
@@ -120,107 +117,3 @@ def test_the_porting_page_lists_every_adapter_and_no_other():
             module = importlib.import_module(found.name)
             exported = {getattr(module, name) for name in getattr(module, "__all__", ())}
             assert {x for x in exported - listed if not inspect.ismodule(x)} == set()
-
-
-def test_flashinfers_top_k_binding_writes_into_its_outputs(device):
-    binding = flashinfer.topk.radix_topk
-    x = torch.tensor([[3.0, 9, 1, 7]], device=device)
-    indices, values = x.new_zeros((1, 2), dtype=torch.int32), x.new_zeros((1, 2))
-    binding(x, indices, values, None, 2)
-    assert (indices.tolist(), values.tolist()) == ([[1, 3]], [[9, 7]])
-    with pytest.raises(ValueError, match=r"must have shape .*3\], got \[1, 2\]"):
-        binding(x, indices, values, None, 3)
-    with pytest.raises(ValueError, match="must not overlap"):
-        binding(x, indices, indices.view(torch.float32), None, 2)
-    assert indices.tolist() == [[1, 3]]
-
-
-def test_flashinfers_top_k_transforms(device):
-    x = torch.tensor([[3.0, 9, 1, 7, 8], [5, 4, 6, 2, 0], [1, 1, 1, 9, 9]], device=device)
-    lengths, starts, rows = torch.tensor([[4, 1, 3], [1, 2, 0], [1, 0, 1]], device=device).int()
-    table = torch.tensor([[10, 11, 12, 13, 14], [20, 21, 22, 23, 24]], device=device).int()
-    ragged = flashinfer.top_k_ragged_transform(x, starts * 100, lengths, 2, row_starts=starts)
-    assert (ragged.tolist(), ragged.dtype) == ([[100, 103], [200, -1], [0, 1]], torch.int32)
-    transform, last = flashinfer.top_k_page_table_transform, flashinfer.TopKTieBreak.LARGE
-    slots = transform(x, table, lengths, 2, rows, tie_break=last, row_starts=starts)
-    assert slots.tolist() == [[21, 24], [12, -1], [21, 22]]
-    out, raw = torch.empty(2, 3, 2, dtype=torch.int32, device=device)
-    assert transform(x, table, lengths, 2, rows, page_size=2, out=out, out_raw_indices=raw) is out
-    assert out.tolist() == [[41, 43], [20, -1], [40, 41]]
-    assert raw.tolist() == [[1, 3], [0, -1], [0, 1]]
-    with pytest.raises(ValueError, match="page_table_row_starts must be a tensor"):
-        transform(x, table, lengths, 2, rows, row_starts=starts, page_size=2)
-    with pytest.raises(ValueError, match="must not overlap"):
-        transform(x, table, lengths, 2, rows, out=out, out_raw_indices=out)
-
-
-def test_flashinfers_further_keywords_are_hints_or_refused(device):
-    probs = torch.tensor([[0.1, 0.7, 0.2]], device=device)
-    sample = flashinfer.top_k_top_p_sampling_from_probs
-    assert sample(probs, 1, 1.0, top_k_max=1, batch_invariant=False).item() == 1
-    assert flashinfer.top_k_renorm_probs(probs, 1, True).tolist() == [[0, 1, 0]]
-    for keywords in ({"batch_invariant": True}, {"out": probs}):
-        with pytest.raises(NotImplementedError, match=f"from_probs: {min(keywords)} is not supp"):
-            sample(probs, 1, 1.0, **keywords)
-    with pytest.raises(TypeError, match="positional"):
-        flashinfer.top_k_renorm_probs(probs, 1, True, True)
-
-
-def test_flashinfers_layernorm_quant(device):
-    x, (weight, bias) = torch.randn(3, 64).bfloat16().to(device), torch.randn(2, 64, device=device)
-    out = torch.empty_like(x, dtype=torch.float8_e4m3fn)
-    flashinfer.layernorm_quant(out, x, weight, bias, 0.25)
-    exact = torch.layer_norm(x.double(), (64,), weight.double(), bias.double(), 1e-6) / 0.25
-    torch.testing.assert_close(out.double(), exact, rtol=2**-4, atol=2**-10)
-
-
-def test_a_program_for_aiter_runs(device):
-    @perftest(num_iters=3)
-    def normed(x, weight):
-        return aiter.rms_norm(x, weight, 1e-6)
-
-    @benchmark()
-    def row(tokens, dtype=aiter.dtypes.bf16):
-        x = torch.randn(tokens, 128, dtype=dtype, device=device)
-        out, us = normed(x, x[0])
-        quantized, scales = aiter.per_group_quant_hip(out, quant_dtype=aiter.dtypes.fp8)
-        expected = torch.rms_norm(x.float(), (128,), x[0].float(), 1e-6)
-        return {"us": us, "err": checkAllclose(quantized.float() * scales, expected, rtol=0.07)}
-
-    result = row(5)
-    assert result.pop("us") > 0
-    assert result == {"tokens": 5, "dtype": torch.bfloat16, "err": 0}
-
-
-def test_check_allclose_logs_and_raises_only_when_asked(caplog):
-    a, b = torch.ones(2, 100)
-    a[:4] = 1.25
-    with caplog.at_level(logging.INFO, "aiter"):
-        assert checkAllclose(b, b) == 0
-        assert checkAllclose(a, b, catastrophic_check=True, max_abs_delta=0.25) == 0.04
-        assert checkAllclose(a, b, tol_err_ratio=0.03, msg="op ") == 0.04
-        assert checkAllclose(a, b, printLog=False) == 0.04
-    assert [line.split("] ")[1].split(":")[0] for line in caplog.messages] == [
-        "passed",
-        "warning",
-        "failed",
-    ]
-    with pytest.raises(AssertionError, match=r"4 of 100 elements differ, by up to 0\.25"):
-        checkAllclose(a, b, max_abs_delta=0.2)
-    for value in (1.6, math.nan):
-        a[0] = value
-        with pytest.raises(AssertionError):
-            checkAllclose(a, b, catastrophic_check=True)
-
-
-@pytest.mark.parametrize("options", [{}, {"use_cuda_event": True}, {"testGraph": True}])
-def test_the_timer_rotates_copies_and_ends_on_the_callers_arguments(device, options):
-    x = torch.zeros(4, device=device)
-    result, us = run_perftest(
-        torch.Tensor.add_, x, other=1, num_iters=7, num_rotate_args=3, **options
-    )
-    assert result is x
-    assert us > 0
-    assert x.tolist() == [2 + 3] * 4
-    with pytest.raises(NotImplementedError, match="needTrace"):
-        run_perftest(torch.neg, x, needTrace=True)

@@ -91,19 +91,22 @@ def test_a_batch_of_fp8_with_scales_for_each_request(device):
 
 
 @pytest.mark.parametrize("page_size", [None, 16])
-def test_seqused_q_leaves_out_each_requests_last_rows(device, page_size):
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_seqused_q_leaves_out_each_requests_last_rows(device, page_size, is_ragged):
     a = attention_arguments(device, [30, 9], [2, 3], page_size=page_size)
     q = a["q"][[0, 1, 0, 0, 2, 3, 4, 0]]
     keys = {"k": a.get("k"), "v": a.get("v"), "cu_seqlens_k": a["kv_indptr"]}
     if page_size:
         keys = {"k": a["k_cache"], "v": a["v_cache"], "page_table": a["page_table"]}
         keys["seqused_k"] = a["kv_lens"]
+    queries = {"q": q.unflatten(0, (2, 4))}
+    if is_ragged:
+        queries = {"q": q, "cu_seqlens_q": a["qo_indptr"].new_tensor([0, 4, 8])}
     out, lse = flash_attn_varlen_func(
-        q.unflatten(0, (2, 4)), **keys, seqused_q=a["qo_indptr"].diff(), causal=True,
-        return_lse=True,
-    )  # fmt: skip
-    used, out = [0, 1, 4, 5, 6], out.flatten(0, 1)
-    assert_attention_matches((out[used], lse.mT.flatten(0, 1)[used]), expected_attention(a))
+        **queries, **keys, seqused_q=a["qo_indptr"].diff(), causal=True, return_lse=True
+    )
+    used, out = [0, 1, 4, 5, 6], out.flatten(0, -3)
+    assert_attention_matches((out[used], lse.mT.flatten(0, -2)[used]), expected_attention(a))
     assert not out[[2, 3, 7]].any()
 
 

@@ -113,6 +113,15 @@ def test_a_cache_is_only_read(randn, length):
     exact.assert_output_matches(out, exact.attention(q, *caches[:, :2, :length]))
 
 
+def test_a_cache_is_read_with_a_window_a_cap_and_alibi(device, randn):
+    q, caches, slopes = randn(2, 3, 4, 128), randn(2, 2, 40, 2, 128), torch.rand(4, device=device)
+    out = flash_attn.flash_attn_with_kvcache(
+        q, *caches, cache_seqlens=33, window_size=(9, 1), softcap=3.0, alibi_slopes=slopes
+    )
+    expected = exact.attention(q, *caches[:, :, :33], 9, 1, cap=3, slopes=slopes)
+    exact.assert_output_matches(out, expected)
+
+
 def test_misuse_is_refused(randn):
     q = randn(1, 2, 2, 128)
     with pytest.raises(NotImplementedError, match="flash_attn_func: dropout_p is not supported"):

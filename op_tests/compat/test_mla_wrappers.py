@@ -189,8 +189,12 @@ def test_aiter_decode_and_prefill(device, page_size, scaling):
         3,
     )
     scale = torch.tensor([1 / 32], device=device)
-    _, lse = aiter_mla.mla_decode_fwd(*first_eight, q_scale=scale, kv_scale=scale, return_lse=True)
-    assert_attention_matches((o, lse), expected_mla(a))
+    for schedule in None, aiters_schedule(a["qo_indptr"], False):
+        o.fill_(math.nan)
+        _, lse = aiter_mla.mla_decode_fwd(
+            *first_eight, work_meta_data=schedule, q_scale=scale, kv_scale=scale, return_lse=True
+        )
+        assert_attention_matches((o, lse), expected_mla(a))
     if scaling is None:
         o.fill_(math.nan)
         out, lse = aiter_mla.mla_prefill_fwd(*first_eight)

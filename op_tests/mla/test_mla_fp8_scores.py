@@ -28,6 +28,7 @@ def test_each_field_has_its_own_scale(device, heads):
     ("latent_dim", "rope_dim", "value_includes_pe"),
     [
         (512, 32, False),
+        (512, 0, False),
         (256, 64, False),
         (448, 64, True),
         (64, 64, True),

@@ -1,5 +1,7 @@
 """The sampling ops under graphs, streams and torch.compile, and through the adapters."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -110,18 +112,24 @@ def test_flashinfer_s_paths(device):
 
 
 @pytest.mark.parametrize("per_row", [False, True])
-def test_aiter_s_forms(device, per_row):
+@pytest.mark.parametrize("ops", [aiter_sampling, torch.ops.aiter], ids=["module", "torch.ops"])
+def test_aiter_s_forms(device, per_row, ops):
+    if ops is torch.ops.aiter and find_spec("aiter"):
+        pytest.skip("aiter has its own")
+
     def split(value):
         return (torch.tensor([value], device=device), 0) if per_row else (None, value)
 
     probs = torch.tensor([[3, 2, 6, 2, 3, 0]], device=device) / 16
     indices = torch.zeros(40, dtype=torch.int32, device=device)
     assert_drawn_from(
-        aiter_sampling.top_p_sampling_from_probs(probs, indices, *split(0.5)),
+        ops.top_p_sampling_from_probs(probs, indices, *split(0.5)),
         reference.distribution(probs, top_p=0.5),
     )
     assert_drawn_from(
-        aiter_sampling.top_k_top_p_sampling_from_probs(probs, indices, *split(3), *split(0.45)),
+        ops.top_k_top_p_sampling_from_probs(
+            probs, indices, *split(3), *split(0.45), deterministic=True
+        ),
         reference.distribution(probs, top_k=3, top_p=0.45, filter_apply_order="joint"),
     )
-    assert aiter_sampling.top_k_renorm_probs(probs, *split(1)).tolist() == [[0, 0, 1, 0, 0, 0]]
+    assert ops.top_k_renorm_probs(probs, *split(1)).tolist() == [[0, 0, 1, 0, 0, 0]]
