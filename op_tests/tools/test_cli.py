@@ -121,6 +121,7 @@ def test_a_switch_that_import_reads_gives_no_traceback(monkeypatch, tmp_path, as
 
 def test_show_config_reports_a_bad_setting_and_carries_on(run, monkeypatch):
     monkeypatch.setenv("AITER_LIKE_DISABLE_JIT", "perhaps")
+    monkeypatch.setattr("aiter_like.jit.catalog.prebuilt_folders", list)  # or it is never read
     out = run("show-config")
     assert "AITER_LIKE_DISABLE_JIT must be 1 or 0, got 'perhaps'" in out
     assert str(torch.__version__) in out
