@@ -1,4 +1,4 @@
-"""Rewrites the figures in docs/benchmarks.md, and docs/speed.png, from docs/reports/.
+"""Rewrites the figures in docs/benchmarks.md, and docs/speed.png, from its saved report.
 
     python -m build_tools.benchmark_page
 
@@ -82,6 +82,7 @@ _SECTIONS = {
     "writers": ("cache", "paged", "quantize"),
     "rope": ("rope",),
     "norms": ("norm", "moe"),
+    "selection": ("sampling", "topk"),
 }
 
 # The other means: a family, and its rows that count.
@@ -95,7 +96,17 @@ _MEANS = {
     "RoPE": ("rope", "*"),
     "Norms": ("norm", "*"),
     "Gated activations": ("activation", "*"),
+    "Sampling": ("sampling", "*"),
+    "Top-k": ("topk", "*"),
     "The MoE all-to-all": ("moe", "*"),
+}
+
+_EAGER = {
+    "rmsnorm-1x7168": "`rmsnorm`",
+    "fused-1x128": "The fused MLA cache op",
+    "flash-1": "`reshape_and_cache_flash`",
+    "decode-b8-l1024": "`paged_attention`, with a plan",
+    "mla-b8-h16": "`mla_attention`, with a plan",
 }
 
 _PLOTTED = """
@@ -227,8 +238,13 @@ def _variants(rows: Rows) -> str:
     return _table(heading, lines)
 
 
-def blocks(report: Report, older: Report) -> dict[str, str]:
-    """`older` has the families that `report` lacks."""
+def _host_times(report: Report) -> str:
+    us = {row["name"]: row["host_us"] for row in report["rows"]}
+    lines = ([op, name, _time(us[name])] for name, op in _EAGER.items() if name in us)
+    return _table("Op|Row|>On the CPU", lines)
+
+
+def blocks(report: Report) -> dict[str, str]:
     rows = _served_rows(report)
     tables = {table: names_in(table) for table in ("fp8", "16-bit", "further", "accuracy")}
     summary = {
@@ -238,9 +254,6 @@ def blocks(report: Report, older: Report) -> dict[str, str]:
     for label, (family, patterns) in _MEANS.items():
         counted = [row.name for row in rows_of(family) if _matches(row.name, patterns)]
         summary[label] = [row for row in report["rows"] if row["name"] in counted], len(counted)
-    families: dict[str, list[Row]] = {}
-    for row in older["rows"]:
-        families.setdefault(row["family"], []).append(row)
     return {
         "run": f"The run: {title(report)}.",
         "summary": _summary(summary),
@@ -251,19 +264,17 @@ def blocks(report: Report, older: Report) -> dict[str, str]:
         },
         "costs": _costs(rows),
         "variants": _variants(rows),
-        "other run": f"The run: {title(older)}.",
-        "other summary": _summary({name: (each, len(each)) for name, each in families.items()}),
-        "other rows": _plain(row for row in older["rows"] if row["peers_us"]),
+        "eager": _host_times(report),
     }
 
 
-def load(name: str) -> Report:
-    return dict(json.loads((DOCS / "reports" / f"{name}.json").read_bytes()))
+def load() -> Report:
+    return dict(json.loads((DOCS / "reports" / "current.json").read_bytes()))
 
 
 def rendered_page() -> str:
     page = (DOCS / "benchmarks.md").read_text(encoding="utf-8")
-    for name, text in blocks(load("current"), load("0.1.0")).items():
+    for name, text in blocks(load()).items():
         start, end = f"<!-- {name} -->\n", "<!-- end -->"
         (block,) = re.findall(f"{start}.*?{end}", page, re.DOTALL)
         page = page.replace(block, f"{start}\n{text}\n\n{end}")
@@ -272,7 +283,7 @@ def rendered_page() -> str:
 
 def main() -> None:
     (DOCS / "benchmarks.md").write_text(rendered_page(), encoding="utf-8")
-    report = load("current")
+    report = load()
     rows = {row["name"]: row for row in report["rows"]}
     plotted = [rows[name] for name in _PLOTTED if name in rows and rows[name]["peers_us"]]
     draw(report | {"rows": plotted}, title(report), DOCS / "speed.png")

@@ -1,4 +1,4 @@
-"""docs/benchmarks.md shows the saved reports."""
+"""docs/benchmarks.md shows the saved report."""
 
 import pytest
 
@@ -26,7 +26,7 @@ def test_ratios_are_to_the_fastest_peer_and_misses_are_bold():
         }  # fmt: skip
 
     rows = [row("decode-fp8", 32.0, 0.021), row("prefill-fp8", 200.0, 0.023)]
-    blocks = page.blocks(page.load("current") | {"rows": rows}, page.load("0.1.0"))
+    blocks = page.blocks(page.load() | {"rows": rows})
     assert "| Attention, fp8 | 2 of 22 | 0.80 | **2.00** | prefill-fp8 |" in blocks["summary"]
     assert "| 32.0 | FA3 100.0 | 0.32 | 1.0 | 2.1% | 2% |" in blocks["fp8"]
     assert "| 200.0 | FA3 100.0 | **2.00** | 1.0 | **2.3%** | 2% |" in blocks["fp8"]
