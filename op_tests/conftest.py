@@ -45,6 +45,16 @@ def compile_backend(on_gpu):
     return "inductor" if on_gpu else "aot_eager"
 
 
+@pytest.fixture
+def randn(device):
+    return lambda *shape: torch.randn(shape, device=device).bfloat16()
+
+
+@pytest.fixture
+def ints(device):
+    return lambda *values: torch.tensor(values, dtype=torch.int32, device=device)
+
+
 @pytest.fixture(scope="module")
 def ranks(device):
     """`ranks(size).run(function)` calls it in that many processes, which form a group."""

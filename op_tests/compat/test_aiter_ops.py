@@ -16,16 +16,6 @@ from aiter_like.testing.reference import raw
 from op_tests.awkward import FNUZ, OCP
 
 
-@pytest.fixture
-def randn(device):
-    return lambda *shape: torch.randn(shape, device=device).bfloat16()
-
-
-@pytest.fixture
-def ints(device):
-    return lambda *values: torch.tensor(values, dtype=torch.int32, device=device)
-
-
 def test_a_batch_with_a_bias_and_a_window(randn):
     q, (k, v), bias = randn(2, 9, 4, 128), randn(2, 2, 21, 2, 128), randn(9, 21)
     result = aiter.flash_attn_func(q, k, v, window_size=(6, 2, 0), bias=bias, return_lse=True)
@@ -188,7 +178,9 @@ def assert_quantised(codes, scales, values):
     torch.testing.assert_close(
         scales.double(), values.abs().amax(-1, True) / largest, rtol=1e-5, atol=0
     )
-    step = scaled.abs().log2().floor().clamp(min=-6).exp2() / 8 if is_fp8 else 1
+    step = 1
+    if is_fp8:
+        step = scaled.abs().clamp(min=torch.finfo(codes.dtype).tiny).log2().floor().exp2() / 8
     assert ((codes.double() - scaled).abs() <= 0.501 * step).all()
 
 

@@ -10,16 +10,6 @@ from aiter_like.testing import assert_same_bits
 from aiter_like.testing.mla.cases import assert_attention_matches
 
 
-@pytest.fixture
-def randn(device):
-    return lambda *shape: torch.randn(shape, device=device).bfloat16()
-
-
-@pytest.fixture
-def ints(device):
-    return lambda *values: torch.tensor(values, dtype=torch.int32, device=device)
-
-
 @pytest.mark.parametrize(
     ("window", "causal"),
     [((-1, -1), False), ((-1, -1), True), ((-1, 0), False), ((7, -1), False), ((4, 3), True)],

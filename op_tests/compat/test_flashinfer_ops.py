@@ -39,20 +39,16 @@ def test_top_k_transforms(device):
 
 
 @pytest.mark.parametrize("page_size", [1, 16])
-def test_top_k_transforms_of_long_rows(device, page_size):
+def test_top_k_transforms_of_long_rows(device, ints, page_size):
     k, lengths, starts = 100, [0, 60, 100, 3000], [7, 0, 33, 96]
     x, table = torch.randn(4, 3100, device=device), torch.randperm(8000).view(2, -1).to(device)
     requests, offsets, first_pages = [1, 0, 0, 1], [5, 0, 900, 70], [3, 0, 9, 1]
-
-    def ints(values):
-        return torch.tensor(values, dtype=torch.int32, device=device)
-
     ragged = flashinfer.top_k_ragged_transform(
-        x, ints(offsets), ints(lengths), k, row_starts=ints(starts)
+        x, ints(*offsets), ints(*lengths), k, row_starts=ints(*starts)
     )
     paged = flashinfer.top_k_page_table_transform(
-        x, table.int(), ints(lengths), k, ints(requests), row_starts=ints(starts),
-        page_table_row_starts=ints(first_pages), page_size=page_size,
+        x, table.int(), ints(*lengths), k, ints(*requests), row_starts=ints(*starts),
+        page_table_row_starts=ints(*first_pages), page_size=page_size,
     )  # fmt: skip
     for row, (start, length) in enumerate(zip(starts, lengths, strict=True)):
         best = x[row, start : start + length].double().argsort(descending=True)[:k]

@@ -11,11 +11,6 @@ from aiter_like.testing.deltanet.cases import make_conv, run_and_check_conv, run
 MIXED = [1, 2, 3, 0, 4, 37, 15, 16, 1]
 
 
-@pytest.fixture
-def ints(device):
-    return lambda *values: torch.tensor(values, dtype=torch.int32, device=device)
-
-
 @pytest.mark.quick
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("width", [2, 3, 4])

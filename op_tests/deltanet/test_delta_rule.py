@@ -28,11 +28,6 @@ def make(request, device):
     return make
 
 
-@pytest.fixture
-def ints(device):
-    return lambda *values: torch.tensor(values, dtype=torch.int32, device=device)
-
-
 def part(a, begin, end, **changes):
     """Some of the tokens of a single request."""
     ends = {"qo_indptr": a["qo_indptr"].new_tensor([0, end - begin])}

@@ -9,11 +9,6 @@ from aiter_like.compat.flash_attn.cute import flash_attn_varlen_func
 from aiter_like.testing import assert_same_bits
 
 
-@pytest.fixture
-def randn(device):
-    return lambda *shape: torch.randn(shape, device=device).bfloat16()
-
-
 def refused(op):
     return pytest.raises(RuntimeError, match=f"{op} is an inference op: it has no backward pass")
 

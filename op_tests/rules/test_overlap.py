@@ -11,11 +11,6 @@ from aiter_like.testing import assert_same_bits
 from aiter_like.testing.cache.cases import fused_arguments
 
 
-@pytest.fixture
-def randn(device):
-    return lambda *shape: torch.randn(shape, device=device).bfloat16()
-
-
 def refused(first, second):
     return pytest.raises(ValueError, match=f": {first} must not overlap {second}.* share memory")
 

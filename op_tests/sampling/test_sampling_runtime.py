@@ -133,3 +133,5 @@ def test_aiter_s_forms(device, per_row, ops):
         reference.distribution(probs, top_k=3, top_p=0.45, filter_apply_order="joint"),
     )
     assert ops.top_k_renorm_probs(probs, *split(1)).tolist() == [[0, 0, 1, 0, 0, 0]]
+    assert ops.top_p_sampling_from_probs(probs, None, *split(0.3)).tolist() == [2]
+    assert ops.top_k_top_p_sampling_from_probs(probs, None, *split(2), *split(0.3)).tolist() == [2]
